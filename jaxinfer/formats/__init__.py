@@ -1,0 +1,1 @@
+"""Readers that turn every checkpoint format into the same tensors."""

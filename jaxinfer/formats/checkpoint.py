@@ -1,0 +1,55 @@
+"""What every reader gives: a config, a tokenizer, and tensors that are described now and read later."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxinfer.quant.encoding import Encoding
+from jaxinfer.quant.tensor import QuantizedTensor
+from jaxinfer.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Both readers are safe to call from several threads, and hold nothing after they return."""
+
+    shape: tuple[int, ...]
+    """`(outputs, inputs)` for a matrix, as transformers has it."""
+    encoding: Encoding
+    file: str
+    stored_bytes: int
+    read_rows: Callable[[int, int], QuantizedTensor]
+    """Outputs `start` to `stop` of a matrix, packed in numpy. `start` need not begin a tile."""
+    read_values: Callable[[], np.ndarray]
+    """All of a norm or a bias, as float32."""
+    stored_inputs: int | None = None
+    """A permuted matrix's inputs, where padding makes them more than `shape` says."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Opening one reads headers alone."""
+
+    name: str
+    config: Mapping[str, Any]
+    """As in transformers' `config.json`; a GGUF's keys are translated."""
+    generation_config: Mapping[str, Any]
+    tensors: Mapping[str, StoredTensor]
+    """By canonical name: transformers' name for a text-only model, such as `model.layers.0.mlp.up_proj.weight`.
+
+    Experts are `model.layers.N.mlp.experts.E.{gate,up,down}_proj.weight` and their router `model.layers.N.mlp.gate.weight`.
+    Empty when there is only a config.
+    """
+    load_tokenizer: Callable[[], Tokenizer]
+    quantization: str | None = None
+    """What the weights are, as `--quantization` spells it; None for 16 or 32 bits."""
+    missing_weights: str | None = None
+    """Why the tensors cannot be read, and the fix. Planning and dummy loads go ahead all the same."""
+    fetch: Callable[[], None] = lambda: None
+    """Downloads what is not on disk yet, after checking for space. Call it before reading a tensor."""
+    download_bytes: int = 0
+    fingerprint: str = ""
+    """Changes whenever the bytes that `read_rows` gives could change. It keys the cache of packed weights."""
+    notes: tuple[str, ...] = field(default=())

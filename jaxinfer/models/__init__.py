@@ -1,0 +1,1 @@
+"""Flax modules: shared layers, and one file per architecture."""

@@ -1,0 +1,1 @@
+"""CPU kernels, in C++ behind XLA's foreign function interface."""

@@ -1,0 +1,1 @@
+"""The kernel contract, its XLA reference, and the choice of back end."""

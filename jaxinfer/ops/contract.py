@@ -1,0 +1,60 @@
+"""What a back end computes. Everything else in a model is plain XLA."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxinfer.quant.kv import KVPages
+from jaxinfer.quant.tensor import QuantizedTensor
+
+BackendName = Literal["pallas", "native", "reference"]
+
+
+class Kernels(Protocol):
+    """One device's share of the work. Implementations are frozen dataclasses, so equal ones share compiled programs.
+
+    Activations are float32, bfloat16 or float16. They arrive padded to whole blocks and already permuted.
+    """
+
+    def matmul(
+        self, x: Float[Array, "tokens inputs"], weights: Sequence[QuantizedTensor], out_dtype: DTypeLike
+    ) -> Float[Array, "tokens padded_outputs"]:
+        """`x` times each weight, side by side. The weights may differ in encoding and in outputs.
+
+        A batch is padded with rows of zeros at its end, which a back end may skip as long as it writes zeros for them.
+        """
+        ...
+
+    def expert_matmul(
+        self,
+        x: Float[Array, "rows inputs"],
+        weights: Sequence[QuantizedTensor],
+        rows_per_expert: Int[Array, " experts"],
+        out_dtype: DTypeLike,
+    ) -> Float[Array, "rows padded_outputs"]:
+        """As `matmul`, for stacks of experts and rows sorted by expert. Rows past the last expert's give zeros.
+
+        An expert with no rows is never read: its memory may hold anything.
+        """
+        ...
+
+    def paged_attention(
+        self,
+        queries: Float[Array, "tokens heads head_dim"],
+        pages: KVPages,
+        page_table: Int[Array, "sequences max_pages"],
+        query_starts: Int[Array, " sequences_plus_1"],
+        context_lengths: Int[Array, " sequences"],
+        *,
+        scale: float,
+        window: int | None,
+    ) -> Float[Array, "tokens heads head_dim"]:
+        """Causal attention for a ragged batch whose keys and values are already in `pages`.
+
+        Sequence `s` owns rows `query_starts[s]` to `query_starts[s + 1]`: the last of its `context_lengths[s]` tokens.
+        Unused sequences come last, with no rows and no context. Rows past the last sequence's give zeros.
+        A token sees itself and the `window - 1` tokens before it. Entries of `page_table` that no token sees are 0.
+        """
+        ...

@@ -1,0 +1,1 @@
+"""Decides what fits and where it goes, before any weight is read."""

@@ -1,0 +1,1 @@
+"""The quantized tensor, its encodings, and our quantizers."""

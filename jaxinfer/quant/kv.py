@@ -1,0 +1,84 @@
+"""One layer's paged KV cache, and how keys and values are stored in it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxinfer.quant.encoding import ArraySpec
+
+PAGE_TOKENS = 16
+
+CacheType = Literal["float32", "bfloat16", "float16", "int8", "fp8_e4m3", "fp8_e5m2"]
+
+# Floats narrower than 32 bits are held as integers: XLA on the CPU copies a whole array of them to update a row.
+_VALUE_AND_STORAGE: dict[CacheType, tuple[Any, Any]] = {
+    "float32": (jnp.float32, np.float32),
+    "bfloat16": (jnp.bfloat16, np.uint16),
+    "float16": (jnp.float16, np.uint16),
+    "int8": (jnp.int8, np.int8),
+    "fp8_e4m3": (jnp.float8_e4m3fn, np.uint8),
+    "fp8_e5m2": (jnp.float8_e5m2, np.uint8),
+}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class KVPages:
+    """`keys` and `values` are `[pages, kv_heads, PAGE_TOKENS, head_dim]`.
+
+    An int8 cache also has float32 `key_scales` and `value_scales`, `[pages, kv_heads, PAGE_TOKENS]`.
+    Slots past a sequence's end hold what another sequence left there, possibly NaN, and must not affect a result.
+    """
+
+    arrays: dict[str, Any]
+    cache_type: CacheType = field(metadata={"static": True})
+
+
+def page_specs(cache_type: CacheType, pages: int, kv_heads: int, head_dim: int) -> dict[str, ArraySpec]:
+    vectors = ArraySpec((pages, kv_heads, PAGE_TOKENS, head_dim), np.dtype(_VALUE_AND_STORAGE[cache_type][1]))
+    specs = {"keys": vectors, "values": vectors}
+    if cache_type == "int8":
+        specs["key_scales"] = specs["value_scales"] = ArraySpec(vectors.shape[:-1], np.dtype(np.float32))
+    return specs
+
+
+def write_pages(
+    pages: KVPages,
+    keys: Float[Array, "tokens kv_heads head_dim"],
+    values: Float[Array, "tokens kv_heads head_dim"],
+    slots: Int[Array, " tokens"],
+) -> KVPages:
+    """Stores each token at `page * PAGE_TOKENS + offset`. A negative slot stores nothing."""
+    page_count, kv_heads = pages.arrays["keys"].shape[:2]
+    # Scattering whole rows of a flat view keeps XLA from transposing the cache.
+    rows = ((slots // PAGE_TOKENS)[:, None] * kv_heads + jnp.arange(kv_heads)) * PAGE_TOKENS
+    row_count = page_count * kv_heads * PAGE_TOKENS
+    rows = jnp.where(slots[:, None] < 0, row_count, rows + (slots % PAGE_TOKENS)[:, None]).reshape(-1)
+
+    updates = {}
+    updates["keys"], updates["key_scales"] = _encode(keys, pages.cache_type)
+    updates["values"], updates["value_scales"] = _encode(values, pages.cache_type)
+    written = {}
+    for name, array in pages.arrays.items():
+        flat = array.reshape(row_count, *array.shape[3:])
+        written[name] = flat.at[rows].set(updates[name].reshape(-1, *array.shape[3:]), mode="drop").reshape(array.shape)
+    return KVPages(written, pages.cache_type)
+
+
+def _encode(vectors: Array, cache_type: CacheType) -> tuple[Array, Array]:
+    value_type, storage_type = _VALUE_AND_STORAGE[cache_type]
+    vectors = vectors.astype(jnp.float32)
+    scales = jnp.max(jnp.abs(vectors), axis=-1) / 127
+    if cache_type == "int8":
+        return jnp.round(vectors / jnp.maximum(scales, 1e-30)[..., None]).astype(jnp.int8), scales
+    largest = float(jnp.finfo(value_type).max)
+    return jax.lax.bitcast_convert_type(jnp.clip(vectors, -largest, largest).astype(value_type), storage_type), scales
+
+
+def decode_stored(stored: Array, cache_type: CacheType, dtype: Any) -> Array:
+    """Stored keys or values as `dtype`, before any scale."""
+    return jax.lax.bitcast_convert_type(stored, _VALUE_AND_STORAGE[cache_type][0]).astype(dtype)

@@ -1,0 +1,30 @@
+"""The one tensor type that every checkpoint format becomes."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from jaxinfer.quant.encoding import TILE_OUTPUTS, Encoding
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class QuantizedTensor:
+    """A matrix `[outputs, inputs]` as the arrays of `Encoding.array_specs`, in numpy or JAX.
+
+    A stack of experts has one more leading axis on every array. Once sharded, `outputs` and `inputs` are one device's.
+    """
+
+    arrays: dict[str, Any]
+    encoding: Encoding = field(metadata={"static": True})
+    outputs: int = field(metadata={"static": True})
+    inputs: int = field(metadata={"static": True})
+
+    @property
+    def padded_outputs(self) -> int:
+        return self.arrays["codes"].shape[-3] * TILE_OUTPUTS
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())

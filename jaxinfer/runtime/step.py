@@ -1,0 +1,75 @@
+"""The messages between the engine and the runtime. They are plain data, so they can be sent to other hosts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The tokens that one sequence computes in a step."""
+
+    token_ids: Sequence[int]
+    first_position: int
+    page_tables: Sequence[Sequence[int]]
+    """Per cache window, the page of each `PAGE_TOKENS` positions from 0 on. Pages that left the window are 0."""
+
+
+@dataclass(frozen=True)
+class Readout:
+    """What to do with the logits of one token of the step."""
+
+    row: int
+    """Counted through the step's chunks, in order."""
+    top_logprobs: int | None = None
+    """How many of the likeliest tokens to report; None for no log-probabilities at all."""
+    given_token: int | None = None
+    """Score this token, as for a prompt, and draw none."""
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    uniform: float = 0.0
+    """The draw's only randomness, in [0, 1)."""
+    edits: "LogitEdits | None" = None
+    allowed: np.ndarray | None = None
+    """int32 words with a bit per token."""
+
+
+class LogitEdits(NamedTuple):
+    """For distinct tokens: a positive logit is divided by its penalty, a negative one multiplied, then a bias added."""
+
+    token_ids: np.ndarray
+    penalties: np.ndarray
+    biases: np.ndarray
+
+
+class PageMove(NamedTuple):
+    """A copy between the device's pool and the host's swap space."""
+
+    window_index: int
+    page: int
+    swap_page: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """Pages are swapped out, then in, then the chunks run. There may be no chunk."""
+
+    chunks: Sequence[Chunk]
+    readouts: Sequence[Readout]
+    swap_out: Sequence[PageMove] = ()
+    swap_in: Sequence[PageMove] = ()
+
+
+@dataclass(frozen=True)
+class TokenResult:
+    """One per readout. The scores are set only if it asked for log-probabilities."""
+
+    token_id: int
+    logprob: float = 0.0
+    rank: int = 0
+    top_token_ids: Sequence[int] = ()
+    top_logprobs: Sequence[float] = ()

@@ -1,0 +1,1 @@
+"""Tokenizers, chat templates, incremental decoding, tool-call parsers and grammars."""
