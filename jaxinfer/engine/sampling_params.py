@@ -1,0 +1,156 @@
+"""What a caller may ask of one request, and the limits on it."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
+from typing import Any
+
+from jaxinfer.errors import RequestError
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_STRING_CHARACTERS = 1024
+
+# What `generation_config.json` may set, and the value when neither it nor the caller does.
+_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """The form that the output must take. Set exactly one field."""
+
+    json: str | Mapping[str, Any] | None = None
+    """A JSON schema."""
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """In Lark or GBNF."""
+
+    def __post_init__(self) -> None:
+        names = [field.name for field in fields(self)]
+        given = [name for name in names if getattr(self, name) is not None and getattr(self, name) is not False]
+        if len(given) != 1:
+            raise RequestError(
+                f"structured_outputs takes exactly one of {', '.join(names)}; got {' and '.join(given) or 'none'}."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Settings left as None come from the checkpoint's `generation_config.json`, or else have no effect."""
+
+    n: int = 1
+    max_tokens: int | None = 16
+    """None, or more than the context has room for, means up to the end of the context."""
+    min_tokens: int = 0
+
+    temperature: float | None = None
+    top_k: int | None = None
+    """0 or -1 for all tokens."""
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    """None or -1 for a random one."""
+
+    repetition_penalty: float | None = None
+    """On the tokens of both prompt and output; the other two penalties count the output alone."""
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    logprobs: int | None = None
+    """How many of the likeliest tokens to report beside each chosen one; None for no log-probabilities at all."""
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, (kind, is_allowed, allowed) in _RANGES.items():
+            value = getattr(self, name)
+            if value is None and name not in _REQUIRED:
+                continue
+            if not (_is_number(value, kind) and is_allowed(value)):
+                raise RequestError(f"{name} must be {allowed}; got {value!r:.80}.")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens}).")
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise RequestError("structured_outputs must be a jaxinfer.StructuredOutputsParams.")
+        # Copies, so that a caller who goes on to change a list does not change a running request.
+        object.__setattr__(self, "stop", _stop_strings(self.stop))
+        object.__setattr__(self, "stop_token_ids", _stop_token_ids(self.stop_token_ids))
+        object.__setattr__(self, "logit_bias", _logit_bias(self.logit_bias))
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingParams":
+        unset = {name: defaults.get(name, neutral) for name, neutral in _NEUTRAL.items() if getattr(self, name) is None}
+        return replace(self, **unset)
+
+
+def checkpoint_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """The sampling settings that a checkpoint recommends, less any that are out of range."""
+    defaults = {}
+    for name in _NEUTRAL:
+        kind, is_allowed, _ = _RANGES[name]
+        if _is_number(value := generation_config.get(name), kind) and is_allowed(value):
+            defaults[name] = value
+    return defaults
+
+
+_REQUIRED = {"n", "min_tokens", "presence_penalty", "frequency_penalty"}
+_RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
+    "n": (Integral, lambda n: 1 <= n <= MAX_CHOICES, f"a whole number from 1 to {MAX_CHOICES}"),
+    "max_tokens": (Integral, lambda n: n >= 0, "a whole number, 0 or more"),
+    "min_tokens": (Integral, lambda n: n >= 0, "a whole number, 0 or more"),
+    "temperature": (Real, lambda x: 0 <= x <= 1e6, "from 0 to 1000000"),
+    "top_k": (Integral, lambda n: n >= -1, "a whole number, or 0 for all tokens"),
+    "top_p": (Real, lambda x: 0 <= x <= 1, "from 0 to 1"),
+    "min_p": (Real, lambda x: 0 <= x <= 1, "from 0 to 1"),
+    "seed": (Integral, lambda n: -(2**63) <= n < 2**64, "a whole number of at most 64 bits"),
+    "repetition_penalty": (Real, lambda x: 1e-6 <= x <= 1e6, "from 0.000001 to 1000000"),
+    "presence_penalty": (Real, lambda x: -2 <= x <= 2, "from -2 to 2"),
+    "frequency_penalty": (Real, lambda x: -2 <= x <= 2, "from -2 to 2"),
+    "logprobs": (Integral, lambda n: 0 <= n <= MAX_LOGPROBS, f"a whole number from 0 to {MAX_LOGPROBS}"),
+    "prompt_logprobs": (Integral, lambda n: 0 <= n <= MAX_LOGPROBS, f"a whole number from 0 to {MAX_LOGPROBS}"),
+}
+
+
+def _is_number(value: Any, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def _stop_strings(stop: Any) -> tuple[str, ...]:
+    strings = tuple(stop) if isinstance(stop, list | tuple | set) else () if stop is None else (stop,)
+    if not all(isinstance(string, str) for string in strings):
+        raise RequestError("stop must be a string or a list of strings.")
+    if len(strings) > MAX_STOP_STRINGS:
+        raise RequestError(f"stop has {len(strings)} strings; the limit is {MAX_STOP_STRINGS}.")
+    if (longest := max(map(len, strings), default=0)) > MAX_STOP_STRING_CHARACTERS:
+        raise RequestError(f"A stop string has {longest} characters; the limit is {MAX_STOP_STRING_CHARACTERS}.")
+    return tuple(string for string in strings if string)
+
+
+def _stop_token_ids(token_ids: Any) -> tuple[int, ...]:
+    listed = tuple(token_ids) if isinstance(token_ids, Iterable) else () if token_ids is None else None
+    if listed is None or not all(_is_number(token_id, Integral) for token_id in listed):
+        raise RequestError("stop_token_ids must be a list of token ids.")
+    return tuple(map(int, listed))
+
+
+def _logit_bias(biases: Any) -> dict[int, float] | None:
+    """Keys may be strings of digits, as in JSON. Biases are clamped to the range of OpenAI's API."""
+    if biases is None:
+        return None
+    try:
+        checked = {int(str(token_id)): float(min(max(bias, -100), 100)) for token_id, bias in biases.items()}
+    except (AttributeError, TypeError, ValueError):
+        raise RequestError("logit_bias must map token ids to numbers.") from None
+    if any(map(math.isnan, checked.values())):
+        raise RequestError("logit_bias must map token ids to numbers; got NaN.")
+    return checked
