@@ -1,0 +1,309 @@
+"""Every option, declared once. Flags, `LLM(...)` keywords, YAML keys and docs/options.md all come from here."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from jaxinfer import units
+from jaxinfer.errors import UsageError
+from jaxinfer.units import one_of, whole_number
+
+LOAD_TIME_QUANTIZATIONS = ("int8", "int4", "nf4")
+STORED_QUANTIZATIONS = ("gptq", "awq", "gguf", "exl2", "compressed-tensors", "bitsandbytes", "fp8", "mxfp4")
+
+
+@dataclass(frozen=True)
+class Option:
+    read: Callable[[Any], Any]
+    metavar: str
+    help: str
+    short_flag: str | None = None
+    stands_for: tuple[str, Any] | None = None
+    """For a switch that is only another way to give this option this value."""
+
+    @property
+    def is_switch(self) -> bool:
+        return self.read is units.read_switch
+
+
+def option(default: Any, read: Callable[[Any], Any], metavar: str, help: str, short_flag: str | None = None) -> Any:
+    return field(default=default, metadata={"option": Option(read, metavar, help, short_flag)})
+
+
+def switch(default: bool, help: str) -> Any:
+    return option(default, units.read_switch, "", help)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+class Options:
+    """A frozen dataclass whose fields are declared with `option` and `switch`."""
+
+    @classmethod
+    def declared(cls) -> dict[str, Option]:
+        return {item.name: item.metadata["option"] for item in dataclasses.fields(cls)}  # type: ignore[arg-type]
+
+    @classmethod
+    def parse(cls, **keywords: Any) -> Self:
+        """Takes values as people type them. None asks for the default."""
+        return cls(**cls._read(keywords))
+
+    def updated(self, **keywords: Any) -> Self:
+        """These options with more typed after them, which win."""
+        return dataclasses.replace(self, **self._read(keywords))  # type: ignore[type-var]
+
+    @classmethod
+    def _read(cls, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        declared = cls.declared()
+        values: dict[str, Any] = {}
+        for name, typed in keywords.items():
+            if name not in declared:
+                raise UsageError(f"There is no option {name!r}.{did_you_mean(name, declared)}")
+            if typed is None:
+                continue
+            try:
+                value = declared[name].read(typed)
+            except ValueError as expected:
+                raise UsageError(f"{flag(name)} takes {expected}, not {str(typed)[:80]!r}.") from None
+            if shorthand := declared[name].stands_for:
+                if not value:
+                    continue
+                name, value = shorthand
+            if values.setdefault(name, value) != value:
+                raise UsageError(f"{flag(name)} is given as both {values[name]} and {value}. Choose one.")
+        return values
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig(Options):
+    method: Literal["ngram", "draft_model"] = option(
+        "draft_model", one_of("ngram", "draft_model"), "NAME", "Look guesses up in the text, or ask `model`."
+    )
+    model: str | None = option(None, units.read_path, "MODEL", "A smaller model with the same vocabulary.")
+    num_speculative_tokens: int = option(4, whole_number(1, 32), "N", "The most tokens guessed in one step.")
+    prompt_lookup_max: int = option(4, whole_number(1, 64), "N", "The longest n-gram looked up.")
+    prompt_lookup_min: int = option(2, whole_number(1, 64), "N", "The shortest n-gram looked up.")
+
+
+def _read_speculation(value: Any) -> SpeculativeConfig:
+    if isinstance(value, SpeculativeConfig):
+        return value
+    keys = {str(key): item for key, item in units.read_object(value).items()}
+    try:
+        config = SpeculativeConfig.parse(**keys)
+    except UsageError as error:
+        known = ", ".join(SpeculativeConfig.declared())
+        raise ValueError(f"the keys {known} ({str(error).removeprefix('--').replace('-', '_')})") from None
+    if (config.method == "ngram") == (config.model is not None):
+        raise ValueError('either {"method": "ngram"} or {"model": "DRAFT"}')
+    if config.prompt_lookup_min <= config.prompt_lookup_max:
+        return config
+    moved = "prompt_lookup_max" if "prompt_lookup_min" in keys else "prompt_lookup_min"
+    if moved in keys:
+        raise ValueError("a prompt_lookup_min that is at most prompt_lookup_max")
+    return config.updated(**{moved: keys.get("prompt_lookup_min", config.prompt_lookup_max)})
+
+
+def _read_context(value: Any) -> int | None:
+    return None if str(value).strip().lower() in ("auto", "-1") else units.read_tokens(value)
+
+
+@dataclass(frozen=True)
+class EngineOptions(Options):
+    """Already parsed: sizes are in bytes, except the two in GiB that say so. None leaves a choice to the planner."""
+
+    quantization: str | None = option(
+        None,
+        one_of(
+            "auto",
+            *LOAD_TIME_QUANTIZATIONS,
+            *STORED_QUANTIZATIONS,
+            none=None,
+            gptq_marlin="gptq",
+            awq_marlin="awq",
+        ),
+        "NAME",
+        "`int8`, `int4` or `nf4` quantizes a 16-bit checkpoint while loading. `auto` takes the mildest of none, int8 "
+        "and int4 that fits. `gptq`, `awq`, `gguf`, `exl2`, `compressed-tensors` and `bitsandbytes` are checked against "
+        "what the files hold, which is always detected.",
+        "-q",
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
+        "auto",
+        one_of(
+            *("auto", "bfloat16", "float16", "float32"),
+            **{"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"},
+        ),
+        "TYPE",
+        "Activations: `auto`, `bfloat16`, `float16` (`half`) or `float32`. With `float32` no step rounds activations "
+        "or the cache lower.",
+    )
+    kv_cache_dtype: Literal["auto", "int8", "fp8_e4m3", "fp8_e5m2"] = option(
+        "auto",
+        one_of("auto", "int8", "fp8_e4m3", "fp8_e5m2", fp8="fp8_e4m3"),
+        "TYPE",
+        "`auto`, or `int8`, `fp8` (`fp8_e4m3`) or `fp8_e5m2`, which hold twice the tokens.",
+    )
+    max_model_len: int | None = option(
+        None,
+        _read_context,
+        "TOKENS",
+        "The context, such as `4096` or `32k`. Default: the longest that fits, up to the model's own. Above the "
+        "model's own, RoPE is scaled.",
+    )
+    max_num_seqs: int | None = option(
+        None, whole_number(1, 65536), "N", "The most sequences that run at once. Default: planned."
+    )
+    max_num_batched_tokens: int | None = option(
+        None, units.read_tokens, "TOKENS", "The most tokens in one step. Default: planned."
+    )
+    tensor_parallel_size: int | None = option(
+        None,
+        whole_number(1),
+        "N",
+        "Devices that share each layer. Default: planned. On the CPU it makes virtual devices.",
+        "-tp",
+    )
+    pipeline_parallel_size: int | None = option(
+        None, whole_number(1), "N", "Groups of devices that each run some of the layers. Default: planned.", "-pp"
+    )
+    gpu_memory_utilization: float = option(
+        0.9, units.read_share, "SHARE", "The share of each GPU to use, never more than is free. `1.0` is safe.", "-gmu"
+    )
+    device_memory: tuple[int, ...] | None = option(
+        None,
+        units.read_sizes,
+        "SIZE[,SIZE...]",
+        "The budget of each device. On the CPU it makes one virtual device per size, which rehearses a GPU rig.",
+    )
+    host_memory: int | None = option(
+        None,
+        units.read_size,
+        "SIZE",
+        "A cap on the process's peak resident memory. Default: what is available, within the cgroup's limit.",
+    )
+    cpu_offload_gb: float | None = option(
+        None,
+        units.read_gibibytes,
+        "GIB",
+        "Keep at least this many GiB of weights per device on the host. More than the model means all of it, and 0 "
+        "forbids offload. Default: planned.",
+    )
+    swap_space: float | None = option(
+        None,
+        units.read_gibibytes,
+        "GIB",
+        "GiB of host memory for KV pages pushed off the device; 0 for none. Default: planned.",
+    )
+    gpus: str | None = option(
+        None,
+        units.read_text,
+        "SPEC",
+        "For `plan` only: hardware that is not here, such as `4x3090`, `a100-40gb`, `3090,3060` or `2x48GiB`.",
+    )
+    device: Literal["auto", "cuda", "cpu"] = option(
+        "auto", one_of("auto", "cuda", "cpu", gpu="cuda"), "NAME", "`auto`, `cuda` or `cpu`."
+    )
+    kernels: Literal["auto", "pallas", "native", "reference"] = option(
+        "auto",
+        one_of("auto", "pallas", "native", "reference"),
+        "NAME",
+        "`auto`, `pallas` (interpreted where there is no GPU), `native` or `reference`. A named one never falls back.",
+    )
+    load_format: Literal["auto", "dummy"] = option(
+        "auto",
+        one_of("auto", "dummy", safetensors="auto", gguf="auto", bitsandbytes="auto"),
+        "NAME",
+        "`auto`, or `dummy` for random weights in the real shapes and encoding.",
+    )
+    enforce_eager: bool = switch(False, "Start fastest, by compiling the fewest batch shapes.")
+    speculative_config: SpeculativeConfig | None = option(
+        None,
+        _read_speculation,
+        "JSON",
+        'Speculative decoding: `{"method": "ngram"}` or `{"model": DRAFT}`, with `num_speculative_tokens`.',
+    )
+    nnodes: int = option(1, whole_number(1, 1024), "N", "Hosts that run the model together.")
+    node_rank: int = option(0, whole_number(0), "N", "This host's number, from 0. Rank 0 serves.")
+    master_addr: str = option("127.0.0.1", units.read_text, "ADDRESS", "Where the other hosts reach rank 0.")
+    master_port: int = option(29501, whole_number(1, 65535), "PORT", "The port on which rank 0 meets the other hosts.")
+    tokenizer: str | None = option(None, units.read_path, "MODEL", "Take the tokenizer from this folder or hub id.")
+    chat_template: str | None = option(
+        None, units.read_text, "TEMPLATE", "A Jinja file, or a template's text, in place of the model's own."
+    )
+    revision: str | None = option(None, units.read_text, "NAME", "The branch, tag or commit of a hub id.")
+    download_dir: str | None = option(
+        None, units.read_path, "FOLDER", "Where hub models are kept. Default: the Hugging Face cache."
+    )
+    seed: int | None = option(
+        None, whole_number(-(2**63), 2**64 - 1), "N", "Seeds dummy weights, and requests that bring no seed."
+    )
+    enable_prefix_caching: bool = switch(
+        True, "Reuse the cache of a prompt's start that was seen before. `--no-enable-prefix-caching` turns it off."
+    )
+    enable_chunked_prefill: bool = switch(True, "Accepted for vLLM's sake: long prompts are always read in chunks.")
+    enable_auto_tool_choice: bool = switch(
+        True, "Accepted for vLLM's sake: a model that has tools may always call one."
+    )
+    trust_remote_code: bool = switch(False, "Accepted for vLLM's sake: no checkpoint's code is ever run.")
+
+    @classmethod
+    def declared(cls) -> dict[str, Option]:
+        shorthands = {
+            f"load_in_{bits}bit": Option(
+                units.read_switch, "", f"The same as `-q int{bits}`.", stands_for=("quantization", f"int{bits}")
+            )
+            for bits in (4, 8)
+        }
+        return super().declared() | shorthands
+
+    def __post_init__(self) -> None:
+        if self.node_rank >= self.nnodes:
+            raise UsageError(f"--node-rank {self.node_rank} must be below --nnodes, which is {self.nnodes}.")
+        if not self.enable_chunked_prefill:
+            raise UsageError(
+                "Chunked prefill cannot be turned off: it bounds a step's memory. "
+                "Raise --max-num-batched-tokens for larger chunks."
+            )
+        if not self.enable_auto_tool_choice:
+            raise UsageError('Automatic tool choice cannot be turned off. Send "tool_choice": "none" in a request.')
+
+
+@dataclass(frozen=True)
+class ServerOptions(Options):
+    host: str = option("127.0.0.1", units.read_text, "ADDRESS", "The address to listen on; `0.0.0.0` for all.")
+    port: int = option(8000, whole_number(0, 65535), "PORT", "The port to listen on; 0 for any free one.")
+    api_key: str | None = option(
+        None,
+        units.read_text,
+        "KEY",
+        "Require this key of clients. Default: `JAXINFER_API_KEY` or `VLLM_API_KEY`, if set.",
+    )
+    served_model_name: tuple[str, ...] = option(
+        (), units.read_names, "NAME", "The model's names in the API. Default: the model as it was given."
+    )
+    allowed_origins: tuple[str, ...] = option(
+        (), units.read_names, "ORIGINS", "Web origins that may call the API, as a JSON list or separated by commas."
+    )
+    tool_call_parser: str | None = option(
+        None, units.read_text, "NAME", "How the model writes tool calls. Default: found from its chat template."
+    )
+    reasoning_parser: str | None = option(
+        None, units.read_text, "NAME", "How the model marks its reasoning. Default: found from its chat template."
+    )
+
+    @classmethod
+    def parse(cls, **keywords: Any) -> Self:
+        if keywords.get("api_key") is None:
+            keywords["api_key"] = os.environ.get("JAXINFER_API_KEY") or os.environ.get("VLLM_API_KEY") or None
+        return super().parse(**keywords)
