@@ -1,0 +1,119 @@
+"""Renders a conversation as transformers does, in a process whose time and memory are limited."""
+
+import atexit
+import contextlib
+import json
+import queue
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxinfer.errors import RequestError
+from jaxinfer.text.messages import normalize_messages
+
+CPU_SECONDS = 5
+MEMORY_BYTES = 512 << 20
+MAX_PROMPT_CHARS = 32 << 20
+
+_END_OF_MESSAGE = "JAXINFER_MESSAGE_ENDS_HERE "
+_idle_workers: queue.LifoQueue[subprocess.Popen[bytes]] = queue.LifoQueue()
+
+
+def choose_template(templates: Mapping[str, str], *, with_tools: bool) -> str | None:
+    return templates["tool_use"] if with_tools and "tool_use" in templates else templates.get("default")
+
+
+def render_chat(
+    templates: Mapping[str, str],
+    special_tokens: Mapping[str, str],
+    messages: Sequence[Mapping[str, Any]],
+    *,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    add_generation_prompt: bool = True,
+    continue_final_message: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+) -> str:
+    """With `continue_final_message` the prompt ends inside the last message, and no new turn is opened."""
+    template = choose_template(templates, with_tools=bool(tools))
+    if template is None:
+        raise RequestError("This model has no chat template. Give one with --chat-template, or send a plain prompt.")
+    conversation = normalize_messages(messages)
+    if continue_final_message:
+        conversation[-1]["content"] += _END_OF_MESSAGE
+    variables = {
+        **special_tokens,
+        "documents": None,
+        **(chat_template_kwargs or {}),
+        "messages": conversation,
+        "tools": tools or None,
+        "add_generation_prompt": add_generation_prompt and not continue_final_message,
+    }
+    text = _render(template, variables)
+    return _cut_at_end_of_message(text) if continue_final_message else text
+
+
+def _cut_at_end_of_message(text: str) -> str:
+    before, marker, after = text.rpartition(_END_OF_MESSAGE.strip())
+    if not marker:
+        raise RequestError("The chat template leaves out the last message, so it cannot be continued.")
+    # A template that trimmed the marker's space would have trimmed the message's too.
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def _render(template: str, variables: Mapping[str, Any]) -> str:
+    try:
+        request = json.dumps({"template": template, "variables": variables}).encode() + b"\n"
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"Messages, tools and template arguments must be plain JSON data: {error}.") from None
+    worker = _take_worker()
+    assert worker.stdin and worker.stdout
+    line = b""
+    try:
+        with contextlib.suppress(BrokenPipeError):
+            worker.stdin.write(request)
+            worker.stdin.flush()
+            line = worker.stdout.readline()
+    finally:
+        if answered := line.endswith(b"\n"):
+            _idle_workers.put(worker)
+        else:
+            _stop(worker)
+    if not answered:
+        too_slow = worker.returncode == -signal.SIGPROF
+        cause = f"it ran for more than {CPU_SECONDS} seconds" if too_slow else "its process ran out of memory or died"
+        raise RequestError(f"The chat template failed: {cause}.")
+    reply = json.loads(line)
+    if "error" in reply:
+        raise RequestError(f"The chat template failed: {reply['error']}")
+    return reply["text"]
+
+
+def _take_worker() -> subprocess.Popen[bytes]:
+    """There are as many workers as there have been threads rendering at once."""
+    with contextlib.suppress(queue.Empty):
+        while (worker := _idle_workers.get_nowait()).poll() is not None:
+            _stop(worker)
+        return worker
+    script = Path(__file__).with_name("template_worker.py")
+    return subprocess.Popen(
+        [sys.executable, "-P", script, *map(str, (CPU_SECONDS, MEMORY_BYTES, MAX_PROMPT_CHARS))],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C is for the parent; the worker ends when its input does
+    )
+
+
+def _stop(worker: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(BrokenPipeError), worker:
+        worker.kill()
+
+
+@atexit.register
+def _stop_idle_workers() -> None:
+    with contextlib.suppress(queue.Empty):
+        while True:
+            _stop(_idle_workers.get_nowait())

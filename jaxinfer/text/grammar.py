@@ -1,0 +1,126 @@
+"""Structured output: compiles a schema, regex, choice or grammar with llguidance, and says which tokens may follow."""
+
+import json
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from jaxinfer.errors import RequestError
+from jaxinfer.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import llguidance
+
+GrammarKind = Literal["json", "regex", "choice", "grammar"]
+
+MAX_GRAMMAR_CHARS = 256 << 10
+
+# With free whitespace a model can pad its JSON until it runs out of tokens.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class Grammar:
+    """One sequence's place in a grammar."""
+
+    def __init__(self, matcher: "llguidance.LLMatcher", mask_words: int) -> None:
+        self._matcher = matcher
+        self._mask_words = mask_words
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._mask_words)
+
+    def allowed(self) -> np.ndarray:
+        """int32 words with a bit per model row. Stop tokens are allowed only where the text may end."""
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[: self._mask_words]
+        self._check()
+        return mask
+
+    def advance(self, token_id: int) -> None:
+        self._matcher.consume_token(token_id)
+        self._check()
+
+    def count_accepted(self, token_ids: Sequence[int]) -> int:
+        """How many of these could follow, in order. Nothing is consumed."""
+        return self._matcher.validate_tokens(list(token_ids))
+
+    @property
+    def is_finished(self) -> bool:
+        """Nothing but a stop token can follow."""
+        return self._matcher.is_stopped()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise RequestError(f"The output's grammar cannot be followed: {self._matcher.get_error()[:500].strip()}")
+
+
+class GrammarCompiler:
+    """Costs nothing until it is first used. `compile` can take a second, and lets other threads run meanwhile."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_rows: int, eos_token_ids: Iterable[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_rows = vocab_rows
+        self._eos_token_ids = sorted(eos_token_ids)
+        self._lock = threading.Lock()
+        self._vocabulary: llguidance.LLTokenizer | None = None
+
+    def compile(self, kind: GrammarKind, spec: Any) -> Grammar:
+        """`spec` is a JSON schema (or its text), a regex, a list of strings, or a Lark or GBNF grammar."""
+        import llguidance
+
+        source = llguidance.LLMatcher.grammar_from_lark(to_lark(kind, spec))
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        matcher = llguidance.LLMatcher(self.prepare(), source, log_level=0, limits=limits)
+        grammar = Grammar(matcher, mask_words=-(-self._vocab_rows // 32))
+        grammar.copy().allowed()  # a grammar that cannot even start is refused now, not in mid-stream
+        return grammar
+
+    def prepare(self) -> "llguidance.LLTokenizer":
+        """Indexes the vocabulary, once. That holds the GIL, so a server calls it before it takes requests."""
+        import llguidance
+
+        with self._lock:
+            if self._vocabulary is None:
+                try:
+                    self._vocabulary = llguidance.LLTokenizer(
+                        self._tokenizer.backend.to_str(),
+                        n_vocab=max(self._vocab_rows, self._tokenizer.vocab_size),
+                        eos_token=self._eos_token_ids or None,
+                    )
+                except ValueError as error:
+                    raise RequestError(f"Structured output does not work with this tokenizer: {error}") from None
+            return self._vocabulary
+
+
+def to_lark(kind: GrammarKind, spec: Any) -> str:
+    """Any kind of constraint as a grammar in llguidance's dialect of Lark."""
+    import llguidance
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        text = spec if isinstance(spec, str) else json.dumps(spec, ensure_ascii=False, allow_nan=False)
+        text.encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"The {kind} constraint is not plain JSON data or text: {error}.") from None
+    if len(text) > MAX_GRAMMAR_CHARS:
+        raise RequestError(f"The {kind} constraint has {len(text)} characters; the limit is {MAX_GRAMMAR_CHARS}.")
+    if kind == "choice":
+        if not isinstance(spec, list | tuple) or not spec or not all(isinstance(choice, str) for choice in spec):
+            raise RequestError("choice must be a list of at least one string.")
+        return "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in spec)
+    if kind == "regex":
+        return f"start: /{llguidance.regex_to_lark(text, 'd')}/"
+    try:
+        return f"start: {json_rule(json.loads(text))}" if kind == "json" else any_to_lark(text)
+    except Exception as error:  # the GBNF converter raises nothing narrower
+        raise RequestError(f"The {kind} constraint does not parse: {str(error)[:500]}") from None
+
+
+def json_rule(schema: Mapping[str, Any] | bool, *, lenient: bool = False) -> str:
+    """A Lark expression for JSON under `schema`. If `lenient`, keywords that cannot be enforced are passed over."""
+    schema = {} if schema is True else schema
+    if not isinstance(schema, Mapping):
+        raise RequestError("A JSON schema must be an object.")
+    options = _JSON_STYLE | {"lenient": lenient, "coerce_one_of": lenient}
+    return "%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
