@@ -7,9 +7,9 @@ from numbers import Integral, Real
 from typing import Any
 
 from jaxinfer.errors import RequestError
+from jaxinfer.runtime.step import MAX_LOGPROBS
 
 MAX_CHOICES = 128
-MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_CHARACTERS = 1024
 

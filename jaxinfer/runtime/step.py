@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+MAX_LOGPROBS = 20
+NO_TOKEN = -1
+"""The result for a row whose logits are not numbers."""
+
 
 @dataclass(frozen=True)
 class Chunk:
