@@ -1,0 +1,149 @@
+"""Translates a GGUF's keys into transformers' `config.json` and `generation_config.json`."""
+
+import math
+
+import numpy as np
+
+from jaxinfer.errors import CheckpointError
+from jaxinfer.formats.gguf.architectures import ARCHITECTURES, Architecture, Config, Tensors
+from jaxinfer.formats.gguf.metadata import Metadata
+
+ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT = "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"
+CONFIG_TENSORS = (ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT)
+"""Tensors to the file, but config to transformers."""
+
+_MAX_HEAD_SIZE = 1 << 12
+_SAMPLING_FIELDS = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
+
+
+def find_architecture(metadata: Metadata) -> Architecture:
+    kind = metadata.text("general.type", "model")
+    if kind != "model":
+        raise CheckpointError(f"{metadata.file_name} is a GGUF of the kind {kind!r}. Name a language model's GGUF.")
+    name = metadata.text("general.architecture")
+    if name not in ARCHITECTURES:
+        raise CheckpointError(
+            f"{metadata.file_name} has the architecture {name!r}, which is not supported. "
+            f"The supported GGUF architectures are {', '.join(ARCHITECTURES)}."
+        )
+    return ARCHITECTURES[name]
+
+
+def translate_config(metadata: Metadata, tensors: Tensors) -> Config:
+    architecture = find_architecture(metadata)
+    keys = metadata.under(metadata.text("general.architecture"))
+    if "token_embd.weight" not in tensors:
+        raise CheckpointError(f"{metadata.file_name} has no token_embd.weight, so it is not a whole model.")
+    config = _sizes(keys, tensors)
+    _refuse_unsupported_maths(keys, config)
+    config |= _rope(keys, tensors, config)
+    if "attention.layer_norm_rms_epsilon" in keys:
+        config["rms_norm_eps"] = keys.number("attention.layer_norm_rms_epsilon")
+    return config | architecture.own_config(keys, tensors, config)
+
+
+def translate_generation_config(metadata: Metadata) -> Config:
+    """Sampling defaults. The ids that end a generation come with the tokenizer."""
+    keys = metadata.under("general.sampling")
+    config: Config = {field: keys.number(key) for key, field in _SAMPLING_FIELDS.items() if key in keys}
+    if (top_k := keys.integer("top_k", 0, least=-1)) > 0:
+        config["top_k"] = top_k
+    return config
+
+
+def _sizes(keys: Metadata, tensors: Tensors) -> Config:
+    width, heads = keys.integer("embedding_length", least=1), keys.integer("attention.head_count", least=1)
+    head_size = keys.integer("attention.key_length", width // heads)
+    if head_size % 2 or not 0 < head_size <= _MAX_HEAD_SIZE:
+        raise keys.error("attention.key_length", f"comes to {head_size}, which cannot be the size of a head")
+    layers = keys.integer("block_count", least=1)
+    if f"blk.{layers - 1}.attn_norm.weight" not in tensors or layers > len(tensors):
+        raise keys.error("block_count", f"is {layers}, but the file does not hold that many layers")
+    return {
+        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "hidden_size": width,
+        "intermediate_size": keys.integer("feed_forward_length", least=1),
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": keys.integer("attention.head_count_kv", heads, least=1),
+        "head_dim": head_size,
+        "max_position_embeddings": keys.integer("context_length", least=1),
+        "tie_word_embeddings": "output.weight" not in tensors,
+    }
+
+
+def _refuse_unsupported_maths(keys: Metadata, config: Config) -> None:
+    if not keys.switch("attention.causal", True):
+        raise keys.error("attention.causal", "is false: this is an encoder, and cannot generate text")
+    if keys.integer("attention.value_length", config["head_dim"]) != config["head_dim"]:
+        raise keys.error("attention.value_length", "differs from the size of a key, which is not supported")
+    if not keys.numbers("attention.rope_pattern", np.ones(1)).all():
+        raise keys.error("attention.rope_pattern", "leaves some layers without RoPE, which is not supported")
+    for key in ("rope.dimension_sections", "rope.scaling.alpha", "rope.scaling.yarn_log_multiplier"):
+        if key in keys:
+            raise keys.error(key, "is not supported")
+
+
+def _rope(keys: Metadata, tensors: Tensors, config: Config) -> Config:
+    head_size = config["head_dim"]
+    rotated = keys.integer("rope.dimension_count", head_size, least=2, most=head_size)
+    factors = {name: _rope_factors(name, tensors, rotated // 2) for name in CONFIG_TENSORS if name in tensors}
+    rope: Config = {
+        "rope_theta": keys.number("rope.freq_base", 10000.0),
+        "rope_scaling": _rope_scaling(keys, factors, config["max_position_embeddings"]),
+    }
+    if rotated != head_size:
+        rope["partial_rotary_factor"] = rotated / head_size
+    if ROPE_DIVISORS in factors:
+        rope["rope_frequency_divisors"] = factors[ROPE_DIVISORS]
+    return rope
+
+
+def _rope_factors(name: str, tensors: Tensors, pairs: int) -> list[float]:
+    tensor = tensors[name]
+    if tensor.shape != (pairs,):
+        raise CheckpointError(f"{tensor.file.name}: {name} has the shape {tensor.shape}, but must have {(pairs,)}.")
+    # A file that is cut short is only planned or given random weights, and any factors do for that.
+    return tensor.read_values().tolist() if tensor.is_present else [1.0] * pairs
+
+
+def _rope_scaling(keys: Metadata, factors: dict[str, list[float]], context_length: int) -> Config | None:
+    scaling = keys.under("rope.scaling")
+    kind = scaling.text("type", "linear")
+    factor = scaling.number("factor", keys.number("rope.scale_linear", 0.0)) or 1.0
+    trained_length = scaling.integer("original_context_length", 0) or context_length
+    if ROPE_LONG in factors and ROPE_SHORT in factors:
+        return {
+            "rope_type": "longrope",
+            "long_factor": factors[ROPE_LONG],
+            "short_factor": factors[ROPE_SHORT],
+            "original_max_position_embeddings": trained_length,
+            "attention_factor": scaling.number("attn_factor", 1.0),
+        }
+    if kind == "longrope" or ROPE_LONG in factors or ROPE_SHORT in factors:
+        raise CheckpointError(f"{keys.file_name} uses LongRoPE, but lacks {ROPE_LONG} or {ROPE_SHORT}.")
+    if kind not in ("none", "linear", "yarn"):
+        raise scaling.error("type", f"is {kind!r}, which is not supported")
+    if factor < 0:
+        raise scaling.error("factor", f"is {factor}, but must be above zero")
+    if kind == "none" or factor == 1:
+        return None
+    return _yarn(scaling, factor, trained_length) if kind == "yarn" else {"rope_type": "linear", "factor": factor}
+
+
+def _yarn(scaling: Metadata, factor: float, trained_length: int) -> Config:
+    if scaling.number("yarn_ext_factor", 1.0) != 1:
+        raise scaling.error("yarn_ext_factor", "is not 1, which is not supported")
+    usual = 1 + 0.1 * math.log(max(factor, 1))
+    # The converter writes two fields to this one key: `attention_factor`, which replaces the usual factor and is 1 or
+    # more, and `attn_factor`, which published models use to shrink it.
+    stated = scaling.number("yarn_attn_factor", usual)
+    return {
+        "rope_type": "yarn",
+        "factor": factor,
+        "original_max_position_embeddings": trained_length,
+        "attention_factor": (stated if stated >= 1 else stated * usual) * scaling.number("attn_factor", 1.0),
+        "beta_fast": scaling.number("yarn_beta_fast", 32.0),
+        "beta_slow": scaling.number("yarn_beta_slow", 1.0),
+        "truncate": scaling.switch("yarn_truncate", True),
+    }

@@ -1,0 +1,172 @@
+"""Builds the tokenizer, with its chat templates, from a GGUF's keys."""
+
+import logging
+import re
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+
+from jaxinfer.errors import CheckpointError
+from jaxinfer.formats.gguf.metadata import Metadata
+from jaxinfer.formats.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from jaxinfer.text.sentencepiece import PieceType, backend_from_pieces
+from jaxinfer.text.tokenizer import Tokenizer, wrap_in_special_tokens
+
+logger = logging.getLogger(__name__)
+
+_USE_ANOTHER = "Name the original model with --tokenizer"
+_NAMED_TOKEN_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
+
+# A file names one end token where the model's generation config listed several, so the others are known by their text.
+_END_TOKENS = frozenset(
+    {
+        *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"),
+        *("<|END_OF_TURN_TOKEN|>", "<EOS_TOKEN>", "<|EOT|>", "<EOT>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+    }
+)
+# Qwen and Gemma have `</s>` as ordinary HTML.
+_END_TOKENS_IF_CONTROL = frozenset({"</s>", "<eos>"})
+
+# Converters have given these rows every type but NORMAL.
+_PADDING = re.compile(r"\[PAD\d+\]|<dummy\d{5}>")
+# Files from before April 2024 name no pre-tokenizer, but a token gives their family away.
+_TELLTALE_TOKENS = {"<|begin_of_text|>": "llama-bpe", "<BOS_TOKEN>": "command-r"}
+
+
+def build_tokenizer(metadata: Metadata) -> Tokenizer:
+    keys = metadata.under("tokenizer.ggml")
+    kind = keys.text("model", "none")
+    if kind not in ("llama", "gpt2"):
+        raise keys.error("model", f"is {kind!r}; only SentencePiece (llama) and BPE (gpt2) are read. {_USE_ANOTHER}")
+    tokens = keys.strings("tokens").decode()
+    types = _token_types(keys, tokens)
+    named_ids = _named_ids(keys, len(tokens), _SENTENCEPIECE_IDS if kind == "llama" else {})
+    try:
+        if kind == "llama":
+            backend, adds_bos = _sentencepiece(metadata, tokens, types), True
+        else:
+            splitting = _pre_tokenizer(metadata, tokens)
+            backend, adds_bos = _byte_pairs(keys, tokens, types, splitting), splitting.adds_bos
+        wrap_in_special_tokens(
+            backend,
+            bos_id=named_ids.get("bos_token") if keys.switch("add_bos_token", adds_bos) else None,
+            eos_id=named_ids.get("eos_token") if keys.switch("add_eos_token", False) else None,
+        )
+    except CheckpointError:
+        raise
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise keys.error("tokens", f"do not make a tokenizer ({error}). {_USE_ANOTHER}") from None
+    return Tokenizer(
+        backend,
+        special_tokens={name: tokens[id_] for name, id_ in named_ids.items()},
+        chat_templates=_chat_templates(metadata),
+        extra_eos_token_ids=_end_ids(keys, tokens, types),
+    )
+
+
+def _token_types(keys: Metadata, tokens: list[str]) -> list[int]:
+    types = _one_per_token(keys, "token_type", len(tokens), PieceType.NORMAL)
+    for id_, token in enumerate(tokens):
+        if token in _END_TOKENS:
+            types[id_] = PieceType.CONTROL
+        elif not token or (types[id_] != PieceType.NORMAL and _PADDING.fullmatch(token)):
+            types[id_] = PieceType.UNUSED
+    return types
+
+
+def _one_per_token(keys: Metadata, key: str, count: int, default: float) -> list:
+    values = keys.numbers(key).tolist() if key in keys else [default] * count
+    if len(values) < count:
+        raise keys.error(key, f"has {len(values)} entries for {count} tokens")
+    return values[:count]
+
+
+def _named_ids(keys: Metadata, count: int, defaults: dict[str, int]) -> dict[str, int]:
+    ids = {
+        name: keys.integer(f"{key}_token_id", defaults.get(name), least=-1) for name, key in _NAMED_TOKEN_KEYS.items()
+    }
+    # Some converters write "none" as -1, signed or not.
+    return {name: id_ for name, id_ in ids.items() if id_ is not None and 0 <= id_ < count}
+
+
+def _end_ids(keys: Metadata, tokens: list[str], types: list[int]) -> list[int]:
+    stated = [keys.integer(key, -1, least=-1) for key in ("eot_token_id", "eom_token_id")]
+    texts = _END_TOKENS | _END_TOKENS_IF_CONTROL
+    known = [id_ for id_, token in enumerate(tokens) if token in texts and types[id_] == PieceType.CONTROL]
+    return [id_ for id_ in stated + known if 0 <= id_ < len(tokens)]
+
+
+def _sentencepiece(metadata: Metadata, tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:
+    keys = metadata.under("tokenizer.ggml")
+    # A repeated piece keeps only its first id, which leaves the padding rows without a token.
+    pieces = [tokens[0] if kind == PieceType.UNUSED else token for token, kind in zip(tokens, types, strict=True)]
+    prefix_scheme = keys.text("metaspace.prepend_scheme", "always")
+    backend = backend_from_pieces(
+        pieces,
+        _one_per_token(keys, "scores", len(tokens), 0.0),
+        types,
+        add_prefix_space=keys.switch("add_space_prefix", True) and prefix_scheme != "never",
+        space_after_special_tokens=prefix_scheme == "always",
+    )
+    if metadata.text("general.architecture", "") == "phi3":
+        _swallow_space_after_phi3_markers(backend)
+    return backend
+
+
+def _swallow_space_after_phi3_markers(backend: tokenizers.Tokenizer) -> None:
+    """Its template writes a newline after `<|user|>` that the model never saw. The file has no place to say so."""
+    backend.add_tokens(
+        [
+            AddedToken(token.content, special=token.special, normalized=False, rstrip=True)
+            for token in backend.get_added_tokens_decoder().values()
+            if token.content not in ("<unk>", "<s>", "<|endoftext|>")
+        ]
+    )
+
+
+def _pre_tokenizer(metadata: Metadata, tokens: list[str]) -> PreTokenizer:
+    name = metadata.text("tokenizer.ggml.pre", "") or "default"
+    if name == "default":
+        name = "qwen2" if metadata.text("general.architecture", "") == "qwen2" else name
+        name = next((family for token, family in _TELLTALE_TOKENS.items() if token in tokens), name)
+    if name == "default":
+        logger.warning(
+            "%s names no pre-tokenizer, so its text may be cut wrongly. %s.", metadata.file_name, _USE_ANOTHER
+        )
+    if name not in PRE_TOKENIZERS:
+        raise CheckpointError(
+            f"{metadata.file_name} needs the pre-tokenizer {name!r}, which is not supported. {_USE_ANOTHER}. "
+            f"The supported ones are {', '.join(PRE_TOKENIZERS)}."
+        )
+    return PRE_TOKENIZERS[name]
+
+
+def _byte_pairs(keys: Metadata, tokens: list[str], types: list[int], splitting: PreTokenizer) -> tokenizers.Tokenizer:
+    vocabulary = {token: id_ for id_, token in enumerate(tokens) if types[id_] != PieceType.UNUSED}
+    merges = [merge.partition(" ")[::2] for merge in keys.strings("merges").decode()]
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words_first))
+    if keys.switch("normalizer.nfc", splitting.composes_accents):
+        backend.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    backend.decoder = decoders.ByteLevel()
+    matched_whole = (PieceType.UNKNOWN, PieceType.CONTROL, PieceType.USER_DEFINED)
+    backend.add_tokens(
+        [
+            AddedToken(token, special=kind != PieceType.USER_DEFINED, normalized=False)
+            for token, kind in zip(tokens, types, strict=True)
+            if kind in matched_whole
+        ]
+    )
+    return backend
+
+
+def _chat_templates(metadata: Metadata) -> dict[str, str]:
+    default_key = "tokenizer.chat_template"
+    return {
+        key.removeprefix(default_key).removeprefix(".") or "default": metadata.text(key)
+        for key in metadata.values
+        if key == default_key or key.startswith(f"{default_key}.")
+    }

@@ -1,0 +1,56 @@
+import gguf
+import numpy as np
+import pytest
+
+from jaxinfer.formats.gguf.tensor_types import TENSOR_TYPES
+from jaxinfer.quant.decode import dequantize
+
+every_type = pytest.mark.parametrize("number", TENSOR_TYPES, ids=lambda number: TENSOR_TYPES[number].name)
+
+
+def random_rows(number, outputs, inputs, rng):
+    """Any bytes are a valid block, so long as its scales are finite."""
+    kind = gguf.GGMLQuantizationType(number)
+    block_inputs, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    count = outputs * inputs // block_inputs
+    blocks = rng.integers(0, 256, (2 * count, block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
+    return blocks[(largest > 1e-30) & (largest < 1e30)][:count].reshape(outputs, -1)
+
+
+@every_type
+def test_repacked_blocks_decode_to_what_gguf_gives(number):
+    rows = random_rows(number, 70, 512, np.random.default_rng(number))
+    expected = gguf.dequantize(rows, gguf.GGMLQuantizationType(number))
+    original = rows.copy()
+
+    tensor = TENSOR_TYPES[number].repack(rows)
+
+    largest_nearby = np.abs(expected).reshape(70, -1, 32).max(axis=2).repeat(32, axis=1)
+    assert (np.abs(np.asarray(dequantize(tensor)) - expected) <= 2**-22 * largest_nearby).all()
+    specs = tensor.encoding.array_specs(70, 512)
+    assert {name: (array.shape, array.dtype) for name, array in tensor.arrays.items()} == specs
+    np.testing.assert_array_equal(rows, original)
+    np.testing.assert_array_equal(TENSOR_TYPES[number].decode(rows), expected)
+
+
+@every_type
+def test_repacking_stays_near_the_size_of_the_file(number):
+    kind = gguf.GGMLQuantizationType(number)
+    block_inputs, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    ours = TENSOR_TYPES[number]
+    assert (ours.name, ours.block_inputs, ours.block_bytes) == (kind.name, block_inputs, block_bytes)
+
+    limit = 1.2 if 8 * block_bytes / block_inputs < 4 else 1.1
+    assert ours.encoding.nbytes(4096, 4096) <= limit * 4096 * 4096 // block_inputs * block_bytes
+
+
+def test_every_mxfp4_exponent_is_kept_exactly():
+    mxfp4 = gguf.GGMLQuantizationType.MXFP4
+    rows = np.zeros((255, 17), np.uint8)
+    rows[:, 0], rows[:, 1] = np.arange(255), 1  # The code 1 stands for 1.
+
+    scales = TENSOR_TYPES[mxfp4].repack(rows).arrays["scales"].ravel()[:255]
+
+    np.testing.assert_array_equal((scales.astype(np.uint32) << 16).view(np.float32), gguf.dequantize(rows, mxfp4)[:, 0])
