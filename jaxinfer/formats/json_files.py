@@ -1,0 +1,30 @@
+"""Reads a model's JSON files as people and their editors save them."""
+
+import json
+from typing import Any
+
+from jaxinfer.errors import CheckpointError
+from jaxinfer.formats.files import ModelFile, fetch_files
+
+MAX_JSON_BYTES = 100_000_000
+
+
+def read_json(file: ModelFile) -> dict[str, Any]:
+    if file.size > MAX_JSON_BYTES:
+        raise CheckpointError(f"{file.path} has {file.size:,} bytes; a JSON file may have {MAX_JSON_BYTES:,}.")
+    fetch_files([file])
+    file.refuse_lfs_pointer()
+    return parse_json(file.read(0, file.size), str(file.path))
+
+
+def parse_json(data: bytes, source: str) -> dict[str, Any]:
+    """Takes UTF-8 or UTF-16, with or without a byte order mark."""
+    try:
+        value = json.loads(data)
+    except RecursionError:
+        raise CheckpointError(f"{source} is nested too deeply to be a model's JSON.") from None
+    except ValueError as error:
+        raise CheckpointError(f"{source} is not valid JSON ({error}). Fix it, or download it again.") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{source} should hold a JSON object, not {str(value)[:40]!r}.")
+    return value

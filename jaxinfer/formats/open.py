@@ -1,0 +1,118 @@
+"""Opens whatever a user names as a checkpoint, or as a tokenizer alone."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from jaxinfer.errors import CheckpointError, UsageError
+from jaxinfer.formats.checkpoint import Checkpoint
+from jaxinfer.formats.configs import CONFIG_FILE
+from jaxinfer.formats.converted import is_converted, open_converted
+from jaxinfer.formats.files import ModelFile
+from jaxinfer.formats.gguf import open_gguf, read_gguf_tokenizer
+from jaxinfer.formats.locate import Location, open_located
+from jaxinfer.formats.safetensors.reader import open_safetensors
+from jaxinfer.formats.safetensors.shards import PICKLE_SUFFIXES, explain_pickles, has_safetensors
+from jaxinfer.formats.tokenizer_files import load_folder_tokenizer, tokenizer_files
+from jaxinfer.options import STORED_QUANTIZATIONS, EngineOptions
+from jaxinfer.text.files import read_chat_template
+from jaxinfer.text.tokenizer import Tokenizer
+
+GGUF_MAGIC = b"GGUF"
+
+
+def open_checkpoint(model: str | os.PathLike[str], options: EngineOptions) -> Checkpoint:
+    """Reads headers and configs alone. Weights that are still on the hub stay there until `Checkpoint.fetch`."""
+
+    def is_complete(location: Location, checkpoint: Checkpoint) -> bool:
+        has_tokenizer = options.tokenizer or _gguf_files(location) or tokenizer_files(location.folder)
+        return bool(has_tokenizer) and not checkpoint.missing_weights
+
+    read = partial(_read_checkpoint, claimed=options.quantization)
+    checkpoint = open_located(os.fspath(model), options.revision, options.download_dir, read, is_complete)
+    load = checkpoint.load_tokenizer
+    if options.tokenizer:
+        revision = options.revision if options.tokenizer == os.fspath(model) else None
+        load = partial(load_tokenizer, options.tokenizer, revision=revision, download_dir=options.download_dir)
+    if options.chat_template:
+        load = partial(_with_templates, load, read_chat_template(options.chat_template))
+    return replace(checkpoint, load_tokenizer=load)
+
+
+def load_tokenizer(
+    path: str | os.PathLike[str], *, revision: str | None = None, download_dir: str | None = None
+) -> Tokenizer:
+    """The tokenizer of a folder, a hub id or a GGUF. No weights are needed."""
+    return open_located(os.fspath(path), revision, download_dir, _read_tokenizer, lambda *_: True)
+
+
+def _read_checkpoint(location: Location, claimed: str | None) -> Checkpoint:
+    folder, chosen = location.folder, location.chosen
+    if files := _gguf_files(location, preferred=claimed == "gguf"):
+        checkpoint = open_gguf(files, name=folder.name, chosen=chosen, tag=location.tag)
+        return _checked(checkpoint, claimed, "gguf")
+    if is_converted(folder.path):
+        checkpoint = open_converted(folder.path)
+    elif chosen and chosen.lower().endswith(PICKLE_SUFFIXES):
+        raise CheckpointError(explain_pickles(folder.name, chosen))
+    elif chosen and not chosen.lower().endswith((".safetensors", ".json")):
+        folder.files[chosen].refuse_lfs_pointer()
+        raise CheckpointError(f"{folder.name} is neither a GGUF nor a safetensors file. Name the model's folder.")
+    elif CONFIG_FILE in folder.files:
+        checkpoint = open_safetensors(folder, None if chosen is None or chosen.lower().endswith(".json") else chosen)
+    else:
+        raise CheckpointError(_explain_no_model(location))
+    return _checked(checkpoint, claimed, checkpoint.quantization)
+
+
+def _read_tokenizer(location: Location) -> Tokenizer:
+    folder = location.folder
+    if files := _gguf_files(location, preferred=not tokenizer_files(folder)):
+        return read_gguf_tokenizer(files, name=folder.name, chosen=location.chosen, tag=location.tag)
+    return load_folder_tokenizer(folder)
+
+
+def _gguf_files(location: Location, preferred: bool = False) -> list[ModelFile]:
+    """Empty unless the location means a GGUF. Where a folder has both kinds of weights, safetensors come first."""
+    folder = location.folder
+    files = folder.matching(lambda name: name.lower().endswith(".gguf"))
+    if location.chosen:
+        chosen = folder.files[location.chosen]
+        if chosen in files:
+            return files
+        return [chosen] if chosen.read(0, min(chosen.size, len(GGUF_MAGIC))) == GGUF_MAGIC else []
+    if location.tag and not files:
+        raise CheckpointError(f"{folder.name} holds no GGUF file, so :{location.tag} selects nothing. Leave it out.")
+    has_other_model = CONFIG_FILE in folder.files and has_safetensors(folder)
+    return files if location.tag or preferred or not has_other_model else []
+
+
+def _checked(checkpoint: Checkpoint, claimed: str | None, actual: str | None) -> Checkpoint:
+    if claimed in STORED_QUANTIZATIONS and claimed != actual:
+        found = f"{actual} weights" if actual else "weights that are not quantized"
+        instead = "" if actual else ", or give int8, int4 or nf4 to quantize them while loading"
+        raise UsageError(
+            f"--quantization is {claimed}, but {checkpoint.name} holds {found}. "
+            f"Leave the flag out, since the format is detected{instead}."
+        )
+    return checkpoint
+
+
+def _with_templates(load: Callable[[], Tokenizer], templates: dict[str, str]) -> Tokenizer:
+    tokenizer = load()
+    tokenizer.chat_templates = templates
+    return tokenizer
+
+
+def _explain_no_model(location: Location) -> str:
+    folder = location.folder
+    if "adapter_config.json" in folder.files:
+        return f"{folder.name} is an adapter, not a whole model. Merge it into its base model, and name the result."
+    if inner := folder.matching(lambda name: name.endswith("/" + CONFIG_FILE)):
+        return f"{folder.name} holds no model itself. Did you mean {inner[0].path.parent}?"
+    if location.chosen or has_safetensors(folder):
+        return f"{folder.name} needs the model's {CONFIG_FILE} beside its weights."
+    advice = " If its models are on branches, as EXL2's often are, choose one with --revision."
+    on_hub = any(file.remote for file in folder.files.values())
+    return f"{folder.name} holds no model: it has neither {CONFIG_FILE} nor a GGUF file.{advice if on_hub else ''}"

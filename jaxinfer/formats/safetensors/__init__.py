@@ -1,0 +1,1 @@
+"""Checkpoints as transformers saves them: `config.json` beside safetensors files."""

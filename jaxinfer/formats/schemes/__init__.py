@@ -1,0 +1,1 @@
+"""The quantized formats that live in safetensors files, one module each."""
