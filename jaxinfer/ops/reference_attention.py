@@ -1,0 +1,127 @@
+"""Paged attention in plain XLA, a block of queries and a run of pages at a time, over real lengths only."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxinfer.quant.kv import PAGE_TOKENS, KVPages, decode_stored
+
+_MASKED = -1e30
+
+
+class Blocking(NamedTuple):
+    lanes: int
+    """Blocks of queries worked on together."""
+    rows: int
+    pages: int
+
+
+# Sequences with few rows, such as decodes, go a row to a lane; prompts go in blocks that share their keys.
+SHORT_ROWS = 8
+SHORT_BLOCKING = {"cpu": Blocking(lanes=1, rows=1, pages=8), "cuda": Blocking(lanes=16, rows=1, pages=64)}
+LONG_BLOCKING = {"cpu": Blocking(lanes=1, rows=64, pages=8), "cuda": Blocking(lanes=1, rows=256, pages=64)}
+
+
+@dataclass(frozen=True)
+class Batch:
+    queries: Float[Array, "tokens heads head_dim"]
+    pages: KVPages
+    page_table: Int[Array, "sequences max_pages"]
+    query_starts: Int[Array, " sequences_plus_1"]
+    context_lengths: Int[Array, " sequences"]
+    scale: float
+    window: int | None
+
+
+def attend(batch: Batch, platform: str) -> Float[Array, "tokens heads head_dim"]:
+    row_counts = jnp.diff(batch.query_starts)
+    is_short = row_counts <= SHORT_ROWS
+    out = jnp.zeros_like(batch.queries)
+    out = _attend_sequences(batch, jnp.where(is_short, row_counts, 0), SHORT_BLOCKING[platform], out)
+    if len(out) > SHORT_ROWS:
+        out = _attend_sequences(batch, jnp.where(is_short, 0, row_counts), LONG_BLOCKING[platform], out)
+    return out
+
+
+def _attend_sequences(batch: Batch, row_counts: Array, blocking: Blocking, out: Array) -> Array:
+    tokens = len(out)
+    lanes, block_rows = min(blocking.lanes, tokens), min(blocking.rows, tokens)
+    block_counts = -(-row_counts // block_rows)
+    block_ends = jnp.cumsum(block_counts)
+
+    def write_blocks(index: Array, out: Array) -> Array:
+        blocks = index * lanes + jnp.arange(lanes)
+        sequences = jnp.minimum(jnp.sum(block_ends <= blocks[:, None], axis=1), len(row_counts) - 1)
+        offsets = ((blocks - (block_ends - block_counts)[sequences]) * block_rows)[:, None] + jnp.arange(block_rows)
+        live = offsets < row_counts[sequences, None]
+        rows = jnp.where(live, batch.query_starts[sequences, None] + offsets, tokens)
+        positions = jnp.where(live, (batch.context_lengths - row_counts)[sequences, None] + offsets, -1)
+        queries = batch.queries.at[rows].get(mode="clip")
+        return out.at[rows].set(_attend_blocks(batch, queries, sequences, positions, blocking.pages), mode="drop")
+
+    return lax.fori_loop(0, -(-block_ends[-1] // lanes), write_blocks, out)
+
+
+def _attend_blocks(
+    batch: Batch,
+    queries: Float[Array, "lanes rows heads head_dim"],
+    sequences: Int[Array, " lanes"],
+    positions: Int[Array, "lanes rows"],
+    run_pages: int,
+) -> Float[Array, "lanes rows heads head_dim"]:
+    """Online softmax. A row whose position is negative sees nothing."""
+    lanes, rows, heads, head_dim = queries.shape
+    kv_heads = batch.pages.arrays["keys"].shape[1]
+    run_pages = min(run_pages, batch.page_table.shape[1])
+    grouped = queries.reshape(lanes, rows, kv_heads, heads // kv_heads, head_dim)
+    precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else lax.Precision.DEFAULT
+    oldest = jnp.zeros_like(positions) if batch.window is None else jnp.maximum(positions - batch.window + 1, 0)
+    first_pages = oldest[:, 0] // PAGE_TOKENS
+    page_counts = jnp.max(positions, axis=1) // PAGE_TOKENS + 1 - first_pages
+
+    def add_run(run: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        largest, total, weighted = state
+        table_columns = first_pages[:, None] + run * run_pages + jnp.arange(run_pages)
+        page_ids = batch.page_table.at[sequences[:, None], table_columns].get(mode="clip")
+        key_positions = table_columns[:, :1, None] * PAGE_TOKENS + jnp.arange(run_pages * PAGE_TOKENS)
+        visible = (key_positions <= positions[..., None]) & (key_positions >= oldest[..., None])
+        keys, values = (_read_pages(batch.pages, name, page_ids, queries.dtype) for name in ("key", "value"))
+        # A weight of zero would not silence a NaN that another sequence left behind.
+        values = jnp.where(jnp.any(visible, axis=1)[:, None, :, None], values, 0)
+
+        scores = jnp.einsum("lrhgd,lhkd->lhrgk", grouped, keys, precision=precision, preferred_element_type=jnp.float32)
+        scores = jnp.where(visible[:, None, :, None], scores * batch.scale, -jnp.inf)
+        new_largest = jnp.maximum(largest, jnp.max(scores, axis=-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_largest), jnp.exp(largest - new_largest)
+        update = jnp.einsum(
+            "lhrgk,lhkd->lhrgd",
+            weights.astype(values.dtype),
+            values,
+            precision=precision,
+            preferred_element_type=jnp.float32,
+        )
+        return new_largest, total * decay + jnp.sum(weights, axis=-1, keepdims=True), weighted * decay + update
+
+    shape = (lanes, kv_heads, rows, heads // kv_heads)
+    state = jnp.full((*shape, 1), _MASKED), jnp.zeros((*shape, 1)), jnp.zeros((*shape, head_dim))
+    _, total, weighted = lax.fori_loop(0, -(-jnp.max(page_counts) // run_pages), add_run, state)
+    return (weighted / total).swapaxes(1, 2).reshape(queries.shape).astype(queries.dtype)
+
+
+def _read_pages(
+    pages: KVPages, name: str, page_ids: Int[Array, "lanes pages"], dtype: jnp.dtype
+) -> Float[Array, "lanes kv_heads keys head_dim"]:
+    page_count, kv_heads, _, head_dim = pages.arrays["keys"].shape
+    # Gathering from a flat view gives the order that the products need, so XLA has no reason to transpose the cache.
+    slabs = page_ids[:, None] * kv_heads + jnp.arange(kv_heads)[:, None]
+
+    def gather(array: Array) -> Array:
+        return array.reshape(page_count * kv_heads, PAGE_TOKENS, -1).at[slabs].get(mode="clip")
+
+    vectors = decode_stored(gather(pages.arrays[f"{name}s"]), pages.cache_type, dtype)
+    if pages.cache_type == "int8":
+        vectors = (vectors * gather(pages.arrays[f"{name}_scales"])).astype(dtype)
+    return vectors.reshape(len(page_ids), kv_heads, -1, head_dim)

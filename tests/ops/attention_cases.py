@@ -1,0 +1,64 @@
+"""Ragged batches over scattered pages, and their attention worked out in numpy."""
+
+import jax
+import ml_dtypes
+import numpy as np
+
+from jaxinfer.quant.encoding import ceil_div
+from jaxinfer.quant.kv import PAGE_TOKENS, KVPages, page_specs
+
+VALUE_TYPES = {
+    "float32": np.float32,
+    "bfloat16": ml_dtypes.bfloat16,
+    "float16": np.float16,
+    "fp8_e4m3": ml_dtypes.float8_e4m3fn,
+    "fp8_e5m2": ml_dtypes.float8_e5m2,
+}
+CACHE_TYPES = [*VALUE_TYPES, "int8"]
+
+
+def attention_case(sequences, *, tokens, heads, kv_heads, head_dim, cache_type, window, dtype=np.float32):
+    """`sequences` are pairs of new rows and context length. Returns the arguments and the expected result.
+
+    Every slot that no token sees holds NaN.
+    """
+    random = np.random.default_rng(0)
+    page_counts = [ceil_div(context, PAGE_TOKENS) for _, context in sequences]
+    free_pages = iter(1 + random.permutation(sum(page_counts) + 2))
+    specs = page_specs(cache_type, sum(page_counts) + 3, kv_heads, head_dim)
+    arrays = {
+        name: np.full(spec.nbytes, 0xFF, np.uint8).view(spec.dtype).reshape(spec.shape) for name, spec in specs.items()
+    }
+    page_table = np.zeros((len(sequences) + 2, max(page_counts, default=0) + 1), np.int32)
+    queries = random.normal(size=(tokens, heads, head_dim)).astype(dtype)
+    expected = np.zeros(queries.shape)
+    starts = np.cumsum([0] + [rows for rows, _ in sequences] + [0, 0]).astype(np.int32)
+
+    for index, (rows, context) in enumerate(sequences):
+        seen = np.arange(max(0, context - rows - (window or context) + 1), context)
+        for column in np.unique(seen // PAGE_TOKENS):
+            page_table[index, column] = next(free_pages)
+        slots = page_table[index, seen // PAGE_TOKENS], slice(None), seen % PAGE_TOKENS
+        keys, values = (_store(arrays, name, slots, cache_type, random) for name in ("key", "value"))
+        keys, values = (np.repeat(vectors, heads // kv_heads, axis=1) for vectors in (keys, values))
+        own = slice(starts[index], starts[index + 1])
+        ages = np.arange(context - rows, context)[:, None] - seen
+        scores = np.einsum("rhd,khd->hrk", queries[own].astype(np.float64), keys) * head_dim**-0.5
+        weights = np.where((ages >= 0) & (ages < (window or context)), np.exp(scores), 0)
+        expected[own] = np.einsum("hrk,khd->rhd", weights / weights.sum(axis=2, keepdims=True), values)
+
+    lengths = np.array([context for _, context in sequences] + [0, 0], np.int32)
+    return jax.device_put((queries, KVPages(arrays, cache_type), page_table, starts, lengths)), expected
+
+
+def _store(arrays, name, slots, cache_type, random):
+    """Fills the slots, and returns what they stand for."""
+    stored = arrays[f"{name}s"]
+    shape = stored[slots].shape
+    if cache_type == "int8":
+        stored[slots] = random.integers(-127, 128, shape)
+        arrays[f"{name}_scales"][slots] = random.uniform(0.005, 0.02, shape[:-1])
+        return stored[slots] * arrays[f"{name}_scales"][slots][..., None].astype(np.float64)
+    vectors = random.normal(size=shape).astype(VALUE_TYPES[cache_type])
+    stored[slots] = vectors.view(stored.dtype)
+    return vectors.astype(np.float64)
