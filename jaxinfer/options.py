@@ -134,8 +134,8 @@ class EngineOptions(Options):
         ),
         "NAME",
         "`int8`, `int4` or `nf4` quantizes a 16-bit checkpoint while loading. `auto` takes the mildest of none, int8 "
-        "and int4 that fits. `gptq`, `awq`, `gguf`, `exl2`, `compressed-tensors` and `bitsandbytes` are checked against "
-        "what the files hold, which is always detected.",
+        "and int4 that fits. `gptq`, `awq`, `gguf`, `exl2`, `compressed-tensors` and `bitsandbytes` are checked "
+        "against what the files hold, which is always detected.",
         "-q",
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
@@ -227,7 +227,7 @@ class EngineOptions(Options):
         "`auto`, or `dummy` for random weights in the real shapes and encoding.",
     )
     enforce_eager: bool = switch(False, "Start fastest, by compiling the fewest batch shapes.")
-    speculative_config: SpeculativeConfig | None = option(
+    speculative_config: SpeculativeConfig | None = option(  # noqa: RUF009
         None,
         _read_speculation,
         "JSON",
@@ -294,6 +294,9 @@ class ServerOptions(Options):
     )
     allowed_origins: tuple[str, ...] = option(
         (), units.read_names, "ORIGINS", "Web origins that may call the API, as a JSON list or separated by commas."
+    )
+    shutdown_timeout: float = option(
+        25.0, units.read_seconds, "SECONDS", "How long SIGTERM lets running requests finish."
     )
     tool_call_parser: str | None = option(
         None, units.read_text, "NAME", "How the model writes tool calls. Default: found from its chat template."

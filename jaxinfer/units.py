@@ -69,6 +69,13 @@ def read_number(value: Any) -> float:
     return number
 
 
+def read_seconds(value: Any) -> float:
+    seconds = _number(_plain(value).removesuffix("s"))
+    if not 0 <= seconds < math.inf:
+        raise ValueError("a number of seconds that is 0 or more")
+    return seconds
+
+
 def read_switch(value: Any) -> bool:
     if _plain(value) not in _SWITCH_WORDS:
         raise ValueError("true or false")

@@ -1,0 +1,59 @@
+"""Plans a model, named as a user names it, for this machine."""
+
+import logging
+import os
+from dataclasses import replace
+from typing import Any
+
+from jaxinfer.errors import DoesNotFitError, UsageError
+from jaxinfer.formats.checkpoint import Checkpoint
+from jaxinfer.formats.open import open_checkpoint
+from jaxinfer.models.description import ModelDescription, describe_model
+from jaxinfer.options import EngineOptions
+from jaxinfer.planner.hardware import Hardware, detect_hardware
+from jaxinfer.planner.planning import make_plan
+from jaxinfer.planner.problem import Job
+from jaxinfer.planner.result import Plan
+from jaxinfer.planner.solver import Solver
+
+Model = str | os.PathLike[str] | Checkpoint
+
+logger = logging.getLogger(__name__)
+
+
+def plan(model: str | os.PathLike[str], **options: Any) -> Plan:
+    """Says what fits and where it goes, from headers alone. If nothing fits, the plan's `fits` is false."""
+    return plan_with(model, EngineOptions.parse(**options))
+
+
+def plan_with(model: Model, options: EngineOptions) -> Plan:
+    return make_plan(_solver(model, options, detect_hardware(options)), options)
+
+
+def prepare(model: Model, options: EngineOptions, job: Job | None = None) -> tuple[ModelDescription, Plan]:
+    """Plans a model that is about to be loaded."""
+    if options.gpus:
+        raise UsageError("--gpus is for `plan` only. To rehearse a rig on this machine, use --device-memory.")
+    hardware = detect_hardware(options)
+    if options.host_memory and options.host_memory > hardware.host.available_bytes:
+        options = replace(options, host_memory=None)
+    solver = _solver(model, options, hardware, job)
+    planned = make_plan(solver, options)
+    if not planned.fits:
+        raise DoesNotFitError(planned.refusal)
+    for warning in planned.warnings:
+        logger.warning(warning)
+    return planned.description, planned
+
+
+def _solver(model: Model, options: EngineOptions, hardware: Hardware, job: Job | None = None) -> Solver:
+    checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(os.fspath(model), options)
+    return Solver(checkpoint, hardware, job, _describe_draft(options))
+
+
+def _describe_draft(options: EngineOptions) -> ModelDescription | None:
+    if options.speculative_config is None or options.speculative_config.model is None:
+        return None
+    # What the options say of the model's files does not hold for the draft's.
+    own = replace(options, quantization=None, revision=None, tokenizer=None, chat_template=None)
+    return describe_model(open_checkpoint(options.speculative_config.model, own), own)

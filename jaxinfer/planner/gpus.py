@@ -1,0 +1,89 @@
+"""What is known of a GPU, and the table of cards that `--gpus` can name."""
+
+import re
+from dataclasses import dataclass
+
+from jaxinfer.errors import UsageError
+from jaxinfer.options import did_you_mean
+from jaxinfer.units import MIB, read_size
+
+MOST_GPUS = 64
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    total_bytes: int
+    """As CUDA sees it, without what the driver reserves."""
+    free_bytes: int
+    capability: tuple[int, int]
+    memory_bytes_per_second: float | None
+    link_bytes_per_second: float
+    has_context: bool = False
+    """JAX is running on it, so `free_bytes` is what its allocator has left."""
+
+
+def pcie_bytes_per_second(generation: int, lanes: int) -> float:
+    """What a large copy reaches: about three quarters of the link's rate."""
+    return 0.75e9 * lanes * 2.0 ** (generation - 3)
+
+
+def _card(
+    name: str, total_mib: float, capability: tuple[int, int], gb_per_second: int | None, pcie: int, lanes: int = 16
+) -> Gpu:
+    reserved_mib = min(max(200, 0.0102 * total_mib), total_mib / 2)
+    seen_bytes = int(total_mib - reserved_mib) * MIB
+    bandwidth = gb_per_second * 1e9 if gb_per_second else None
+    return Gpu(name, seen_bytes, seen_bytes, capability, bandwidth, pcie_bytes_per_second(pcie, lanes))
+
+
+KNOWN_GPUS = {
+    "3050-laptop": _card("RTX 3050 Laptop", 4096, (8, 6), 192, pcie=4, lanes=8),
+    "3060": _card("RTX 3060", 12288, (8, 6), 360, pcie=4),
+    "3090": _card("RTX 3090", 24576, (8, 6), 936, pcie=4),
+    "4090": _card("RTX 4090", 24564, (8, 9), 1008, pcie=4),
+    "5090": _card("RTX 5090", 32607, (12, 0), 1792, pcie=5),
+    "t4": _card("T4", 15360, (7, 5), 320, pcie=3),
+    "v100-32gb": _card("V100 32GB", 32768, (7, 0), 900, pcie=3),
+    "rtx8000": _card("Quadro RTX 8000", 46080, (7, 5), 672, pcie=3),
+    "a40": _card("A40", 46068, (8, 6), 696, pcie=4),
+    "a6000": _card("RTX A6000", 49140, (8, 6), 768, pcie=4),
+    "l40s": _card("L40S", 46068, (8, 9), 864, pcie=4),
+    "a100-40gb": _card("A100 40GB", 40960, (8, 0), 1555, pcie=4),
+    "a100-80gb": _card("A100 80GB", 81920, (8, 0), 2039, pcie=4),
+    "h100": _card("H100", 81559, (9, 0), 3350, pcie=5),
+    "h200": _card("H200", 143771, (9, 0), 4800, pcie=5),
+}
+
+
+def parse_gpus(spec: str) -> tuple[Gpu, ...]:
+    """Reads `4x3090`, `3090,3060`, `2 x RTX 4090` or `2x48GiB`."""
+    gpus: list[Gpu] = []
+    for item in re.split(r"[,+]", spec):
+        counted = re.fullmatch(r"(\d+)\s*[x*\N{MULTIPLICATION SIGN}](.*)", item.strip(), re.IGNORECASE)
+        count, name = (int(counted[1][:9]), counted[2]) if counted else (1, item)
+        if not 0 < count <= MOST_GPUS - len(gpus):
+            raise UsageError(f"--gpus takes from 1 to {MOST_GPUS} cards, not {spec!r}.")
+        gpus += [_named_gpu(name.strip())] * count
+    return tuple(gpus)
+
+
+def _named_gpu(name: str) -> Gpu:
+    for key, gpu in KNOWN_GPUS.items():
+        if _model_number(key) == _model_number(name):
+            return gpu
+    try:
+        # A card sold as 48 GB has 48 GiB.
+        total_bytes = read_size(re.sub(r"(?i)gb$", "GiB", name)) if name[-1:].isalpha() else None
+    except ValueError:
+        total_bytes = None
+    if total_bytes is None:
+        raise UsageError(
+            f"--gpus does not know {name!r}.{did_you_mean(name.lower(), KNOWN_GPUS)} "
+            f"Give a size, such as 2x48GiB, or one of: {', '.join(KNOWN_GPUS)}."
+        )
+    return _card(f"{name} GPU", total_bytes / MIB, (8, 6), None, pcie=4)
+
+
+def _model_number(name: str) -> str:
+    return re.sub(r"nvidia|geforce|quadro|tesla|rtx|[\s_-]", "", name.lower())

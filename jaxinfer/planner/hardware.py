@@ -1,0 +1,88 @@
+"""The hardware that a plan is made for. Finding it starts no JAX back end."""
+
+import os
+import sys
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+
+from jaxinfer.errors import UsageError
+from jaxinfer.native import library
+from jaxinfer.options import EngineOptions
+from jaxinfer.planner.gpus import Gpu, parse_gpus
+from jaxinfer.planner.host import Host, measure_host
+
+MAX_CPU_DEVICES = 16
+_OLDEST_CAPABILITY = {12: (7, 0), 13: (7, 5)}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    host: Host
+    gpus: tuple[Gpu, ...] = ()
+    cpu_devices: int = MAX_CPU_DEVICES
+    has_native_kernels: bool = True
+    notes: tuple[str, ...] = ()
+
+
+def detect_hardware(options: EngineOptions) -> Hardware:
+    hardware = Hardware(measure_host(), has_native_kernels=library.is_available())
+    if options.gpus:
+        if options.device == "cpu":
+            raise UsageError("--gpus plans for GPUs, and --device cpu for none. Choose one.")
+        return replace(hardware, gpus=parse_gpus(options.gpus))
+    if _jax_is_running():
+        hardware = replace(hardware, cpu_devices=len(sys.modules["jax"].local_devices(backend="cpu")))
+    if options.device == "cpu":
+        return hardware
+
+    from jaxinfer.planner.nvml import find_cards
+
+    cards = find_cards()
+    obstacle = _why_jax_cannot_use(cards.gpus, cards.cuda_version) if cards.gpus else None
+    if cards.gpus and not obstacle:
+        return replace(hardware, gpus=_within_allocator(cards.gpus) if _jax_is_running() else cards.gpus)
+    if options.device == "cuda":
+        absent = "No NVIDIA GPU is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu."
+        raise UsageError(f"--device cuda cannot be honoured. {obstacle or absent}")
+    return replace(hardware, notes=(f"Running on the CPU. {obstacle}",) if obstacle else ())
+
+
+def _jax_is_running() -> bool:
+    # JAX has no public way to ask this that does not start it.
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    return bridge is not None and bridge.backends_are_initialized()
+
+
+def _why_jax_cannot_use(gpus: tuple[Gpu, ...], driver_cuda_version: int) -> str | None:
+    oldest = min(gpus, key=lambda gpu: gpu.capability)
+    suitable = [
+        version
+        for version, capability in _OLDEST_CAPABILITY.items()
+        if version <= driver_cuda_version and oldest.capability >= capability
+    ]
+    if oldest.capability < min(_OLDEST_CAPABILITY.values()):
+        return f"The {oldest.name} is older than Volta, which is not supported. CUDA_VISIBLE_DEVICES can hide it."
+    if not suitable:
+        return f"The NVIDIA driver runs CUDA {driver_cuda_version}, and JAX needs 12: update it to 525 or later."
+    if not any(find_spec(f"jax_cuda{version}_plugin") for version in suitable):
+        return f"JAX lacks the plugin for the {oldest.name} and its driver: pip install 'jaxinfer[cuda{suitable[-1]}]'"
+    platforms = os.environ.get("JAX_PLATFORMS", "")
+    if platforms and not {"cuda", "gpu"} & set(platforms.split(",")):
+        return f"JAX_PLATFORMS={platforms} hides the {oldest.name}."
+    if _jax_is_running() and sys.modules["jax"].default_backend() != "gpu":
+        return f"JAX was started without the {oldest.name}; a new process can use it."
+    return None
+
+
+def _within_allocator(gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
+    """JAX sets its allocator's limit once per process, so a later plan has only what is left under it."""
+    limited = []
+    for device in sys.modules["jax"].local_devices():
+        stats = device.memory_stats() or {}
+        # Whoever started JAX may have left CUDA to number the cards fastest first.
+        gpu = gpus[device.local_hardware_id]
+        gpu = next((card for card in (gpu, *gpus) if device.device_kind.endswith(card.name)), gpu)
+        reachable_bytes = gpu.free_bytes + stats.get("pool_bytes", stats.get("bytes_limit", 0))
+        free_bytes = min(stats.get("bytes_limit", reachable_bytes), reachable_bytes) - stats.get("bytes_in_use", 0)
+        limited.append(replace(gpu, free_bytes=free_bytes, has_context=True))
+    return tuple(limited)

@@ -1,0 +1,77 @@
+"""Measures this machine's RAM, cores and disk, within the limits of the process's cgroup."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import gettempdir
+
+import psutil
+
+from jaxinfer.units import MIB
+
+# What the process holds already is part of its plan, as far as the plan counts it: the interpreter and its imports.
+_OWN_BYTES_IN_PLAN = 256 * MIB
+
+
+@dataclass(frozen=True)
+class Host:
+    total_bytes: int
+    available_bytes: int
+    """What the process may hold in all. The page cache counts as available."""
+    cores: int
+    disk_free_bytes: int
+    """For weights that are left on disk."""
+
+
+def measure_host(root: Path = Path("/")) -> Host:
+    memory = psutil.virtual_memory()
+    own_bytes = min(psutil.Process().memory_info().rss, _OWN_BYTES_IN_PLAN)
+    total_bytes, available_bytes = memory.total, memory.available + own_bytes
+    for limit_bytes, used_bytes in _cgroup_limits(root):
+        total_bytes = min(total_bytes, limit_bytes)
+        available_bytes = min(available_bytes, limit_bytes - max(0, used_bytes - own_bytes))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return Host(total_bytes, max(0, min(available_bytes, total_bytes)), cores, free_disk_bytes(cache_folder()))
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("JAXINFER_CACHE_DIR"):
+        return Path(os.path.expanduser(folder))
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    # A user id with no name has no home either.
+    return (caches if caches.is_absolute() else Path(gettempdir())) / "jaxinfer"
+
+
+def free_disk_bytes(folder: Path) -> int:
+    """The folder need not exist yet."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    return shutil.disk_usage(nearest).free
+
+
+def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
+    """The limit and the unreclaimable use of each cgroup from the process's own up. Nothing where there are none."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            mount, limits, usage, prefix = "", ("memory.max", "memory.high"), "memory.current", ""
+        elif "memory" in controllers.split(","):
+            mount, limits, usage, prefix = "memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"
+        else:
+            continue
+        # A container may see its own cgroup as the root, under whatever path the host calls it.
+        own = Path(path.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / mount / group for group in (own, *own.parents)):
+            stated = [int(text) for name in limits if (text := _read(folder / name)).isdigit()]
+            if stated:
+                stats = dict(row.split()[:2] for row in _read(folder / "memory.stat").splitlines())
+                page_cache = sum(int(stats.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+                yield min(stated), max(0, int(_read(folder / usage) or 0) - page_cache)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,119 @@
+"""Says what a plan gave up and how to get it back, or why nothing fits."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from jaxinfer.options import EngineOptions
+from jaxinfer.planner.memory import DeviceUsage
+from jaxinfer.planner.search import wanted_context
+from jaxinfer.planner.solver import Solution
+from jaxinfer.planner.suggestions import Suggestion
+from jaxinfer.units import format_bytes
+
+_PLURALS = {"experts": "layers' experts", "mlp": "MLPs", "attention": "layers' attention weights"}
+
+
+def warnings_for(solution: Solution) -> Iterator[str]:
+    """What a user must see even if they never look at the plan."""
+    problem, usage = solution.problem, solution.usage
+    config, options = problem.model.config, problem.options
+    yield from problem.hardware.notes
+    if solution.setup.context_tokens > config.max_position_embeddings:
+        yield (
+            f"{solution.setup.context_tokens} tokens is past the model's own {config.max_position_embeddings}, so "
+            f"RoPE is scaled by {config.context_extension}, which may cost quality."
+        )
+    if usage.fits and usage.disk_bytes and solution.slow_bytes:
+        yield (
+            f"{format_bytes(usage.disk_bytes)} of weights stay on disk ({_parts_in(solution, 'disk')}) and are read "
+            "again for each token, which is very slow."
+        )
+    if options.trust_remote_code:
+        yield "--trust-remote-code changes nothing: no checkpoint's code is ever run."
+
+
+def notes_for(asked: EngineOptions, solution: Solution, suggestions: Sequence[Suggestion]) -> Iterator[str]:
+    problem, usage = solution.problem, solution.usage
+    checkpoint, host = problem.model.checkpoint, problem.hardware.host
+    yield from checkpoint.notes
+    if checkpoint.missing_weights:
+        yield checkpoint.missing_weights
+    elif checkpoint.download_bytes:
+        yield f"{format_bytes(checkpoint.download_bytes)} of weights are yet to be downloaded."
+    if asked.quantization == "auto":
+        yield f"-q auto chose {problem.options.quantization or 'to leave the weights as they are'}."
+    if asked.host_memory and asked.host_memory > host.available_bytes and not asked.gpus:
+        yield f"Only {format_bytes(host.available_bytes)} of RAM is available here, and loading keeps within that."
+    if not usage.fits:
+        return
+
+    if usage.host.weights_bytes:
+        yield f"{format_bytes(usage.host.weights_bytes)} of weights are on the host: {_parts_in(solution, 'host')}."
+    if usage.disk_bytes and not solution.slow_bytes:
+        yield "The embedding stays on disk, from where a token reads only its own row."
+    if lighter := [each for each in suggestions if each.slow_bytes < solution.slow_bytes]:
+        effects = (
+            f"{each} would offload {format_bytes(each.slow_bytes) if each.slow_bytes else 'none'}" for each in lighter
+        )
+        yield f"Offloaded weights cost speed: {'; '.join(effects)}."
+    if (tokens := solution.setup.context_tokens) < (wanted_tokens := wanted_context(problem)):
+        whose = "job's" if problem.job and problem.job.tokens else "model's"
+        effects = (_context_effect(each, solution) for each in suggestions if each.max_model_len > tokens)
+        yield "; ".join([f"Context is {tokens} of the {whose} {wanted_tokens} tokens", *effects]) + "."
+
+
+def shortfall(solution: Solution) -> str:
+    """What is needed and what there is, in the most frugal setup."""
+    usage, tokens = solution.usage, solution.setup.context_tokens
+    host, fullest = usage.host, min(usage.devices, key=lambda device: device.spare_bytes)
+    if fullest.spare_bytes < 0 and not solution.problem.target.devices_are_host:
+        return (
+            f"{device_label(fullest)} needs {format_bytes(fullest.total_bytes)} and has "
+            f"{format_bytes(fullest.device.budget_bytes)}: {format_bytes(fullest.kv_cache_bytes)} of KV cache for "
+            f"{tokens} tokens of context, {_with_weights(fullest.weights_bytes, 'the host')}."
+        )
+    if host.spare_bytes < 0:
+        on_cpu = [device for device in usage.devices if device.device.gpu is None]
+        cache_bytes = host.swap_bytes + sum(device.kv_cache_bytes for device in on_cpu)
+        weights_bytes = host.weights_bytes + sum(device.weights_bytes for device in on_cpu)
+        return (
+            f"The host needs {format_bytes(host.total_bytes)} of RAM and has {format_bytes(host.budget_bytes)}: "
+            f"{format_bytes(host.overhead_bytes)} for Python and JAX, {format_bytes(cache_bytes)} of KV cache and swap "
+            f"for {tokens} tokens of context, {_with_weights(weights_bytes, 'disk')}."
+        )
+    return (
+        f"{format_bytes(usage.disk_bytes)} of weights fit neither the devices nor the RAM, and the disk has "
+        f"{format_bytes(usage.disk_budget_bytes)} free. JAXINFER_CACHE_DIR can name a folder on a larger disk."
+    )
+
+
+def device_label(usage: DeviceUsage) -> str:
+    device = usage.device
+    if device.gpu:
+        return f"GPU {device.index} ({device.name})"
+    return device.name if device.name == "CPU" else f"Virtual device {device.index}"
+
+
+def _with_weights(weights_bytes: int, elsewhere: str) -> str:
+    if weights_bytes:
+        return f"{format_bytes(weights_bytes)} of weights, and room to work in"
+    return f"and room to work in, even with every weight on {elsewhere}"
+
+
+def _context_effect(suggestion: Suggestion, solution: Solution) -> str:
+    if suggestion.slow_bytes > solution.slow_bytes:
+        return f"{suggestion} would fit by offloading {format_bytes(suggestion.slow_bytes)} of weights"
+    if suggestion.flags[0] == "--max-model-len":
+        return f"{suggestion} would fit too"
+    return f"{suggestion} would give {suggestion.max_model_len}"
+
+
+def _parts_in(solution: Solution, tier: str) -> str:
+    parts = solution.problem.parts(solution.setup.tensor_parallel_size)
+    placed = zip(parts, solution.setup.placements, strict=True)
+    totals = Counter(part.kind for part in parts)
+    counts = Counter(part.kind for part, placement in placed if placement.tier == tier)
+    return ", ".join(
+        f"{count} of {totals[kind]} {_PLURALS[kind]}" if kind in _PLURALS else f"the {kind}"
+        for kind, count in counts.items()
+    )

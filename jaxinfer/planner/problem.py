@@ -1,0 +1,101 @@
+"""Everything that a plan depends on, and the choices that a plan makes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from jaxinfer.models.description import ModelDescription
+from jaxinfer.models.parts import Part
+from jaxinfer.ops.contract import BackendName
+from jaxinfer.options import EngineOptions
+from jaxinfer.planner.hardware import Hardware
+from jaxinfer.planner.layout import Placement
+from jaxinfer.planner.target import Groups, Target, resolve_target
+from jaxinfer.quant.encoding import FloatType
+from jaxinfer.quant.kv import CacheType
+
+_AMPERE = (8, 0)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is known of the work ahead, so that no more cache is made than it can use."""
+
+    sequences: int = 1
+    tokens: int | None = None
+    """The longest sequence, prompt and answer together."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    model: ModelDescription
+    hardware: Hardware
+    options: EngineOptions
+    job: Job | None = None
+    draft: ModelDescription | None = None
+
+    @cached_property
+    def target(self) -> Target:
+        return resolve_target(self.hardware, self.options, self.model.config.layer_count)
+
+    def parts(self, tensor_parallel_size: int) -> tuple[Part, ...]:
+        return self.model.parts(tensor_parallel_size)
+
+    def draft_parts(self, tensor_parallel_size: int) -> tuple[Part, ...]:
+        return self.draft.parts(tensor_parallel_size) if self.draft else ()
+
+    @cached_property
+    def kernels(self) -> BackendName:
+        if self.options.kernels != "auto":
+            return self.options.kernels
+        if self.target.capability is None:
+            return "native" if self.hardware.has_native_kernels else "reference"
+        return "pallas" if self.target.capability >= _AMPERE else "reference"
+
+    @cached_property
+    def activation_type(self) -> FloatType:
+        config, capability = self.model.config, self.target.capability
+        if self.options.dtype != "auto":
+            return self.options.dtype
+        if capability is None:
+            return "float32"
+        if capability < _AMPERE:
+            return "float32" if config.overflows_float16 else "float16"
+        return "float16" if config.dtype == "float16" and not config.overflows_float16 else "bfloat16"
+
+    @cached_property
+    def cache_type(self) -> CacheType:
+        if self.options.kv_cache_dtype != "auto":
+            return self.options.kv_cache_dtype
+        return "float16" if self.options.dtype == "auto" and self.target.platform == "cpu" else self.activation_type
+
+
+@dataclass(frozen=True)
+class StepShape:
+    token_buckets: tuple[int, ...]
+    logit_buckets: tuple[int, ...]
+    sequences: int
+    host_compute_tokens: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.token_buckets[-1]
+
+    @property
+    def logit_rows(self) -> int:
+        return self.logit_buckets[-1]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One way to run the model, which may or may not fit."""
+
+    groups: Groups
+    step: StepShape
+    context_tokens: int
+    pool_tokens: int
+    swap_tokens: int = 0
+    placements: tuple[Placement, ...] = ()
+
+    @property
+    def tensor_parallel_size(self) -> int:
+        return len(self.groups[0])

@@ -1,0 +1,103 @@
+"""A plan: what the runtime carries out, and what a user is told."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxinfer.models.description import ModelDescription
+from jaxinfer.planner.layout import Layout
+from jaxinfer.planner.memory import DeviceUsage, Usage
+from jaxinfer.planner.suggestions import Suggestion
+from jaxinfer.planner.table import format_table
+
+
+@dataclass(frozen=True)
+class Draft:
+    description: ModelDescription
+    layout: Layout
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """One that does not fit describes the most frugal setup that was tried."""
+
+    description: ModelDescription = field(compare=False)
+    layout: Layout
+    usage: Usage
+    kv_cache_tokens: int
+    tokens_per_second: float | None
+    """An estimate from bandwidth, for one stream."""
+    shortfall: str | None
+    warnings: tuple[str, ...]
+    notes: tuple[str, ...]
+    suggestions: tuple[Suggestion, ...]
+    draft: Draft | None = field(default=None, compare=False)
+
+    @property
+    def fits(self) -> bool:
+        return self.shortfall is None
+
+    @property
+    def max_model_len(self) -> int:
+        return self.layout.max_model_len
+
+    @property
+    def refusal(self) -> str:
+        """Why the plan does not fit, and the flags that would."""
+        if not self.suggestions:
+            return f"{self.shortfall}\nNo flag that was tried makes it fit."
+        heading = ("This fits:", "Either of these fits:", "Each of these fits:")[min(len(self.suggestions), 3) - 1]
+        return "\n".join([f"{self.shortfall}", heading, *(f"  {suggestion}" for suggestion in self.suggestions)])
+
+    def context_flags(self, tokens: int) -> list[str] | None:
+        """The mildest of the suggestions that give a context this long."""
+        return next((list(each.flags) for each in self.suggestions if each.max_model_len >= tokens), None)
+
+    def to_json(self) -> dict[str, Any]:
+        layout, host = self.layout, self.usage.host
+        return {
+            "fits": self.fits,
+            "model": self.description.checkpoint.name,
+            "quantization": self.description.checkpoint.quantization,
+            "dtype": layout.activation_type,
+            "kv_cache_dtype": layout.cache_type,
+            "platform": layout.platform,
+            "kernels": layout.kernels,
+            "max_model_len": layout.max_model_len,
+            "kv_cache_tokens": self.kv_cache_tokens,
+            "max_num_seqs": layout.max_num_seqs,
+            "max_num_batched_tokens": layout.token_buckets[-1],
+            "tensor_parallel_size": layout.tensor_parallel_size,
+            "pipeline_parallel_size": layout.pipeline_parallel_size,
+            "devices": [_device_json(usage) for usage in self.usage.devices],
+            "host": {
+                "budget_bytes": host.budget_bytes,
+                "weights_bytes": host.weights_bytes,
+                "devices_bytes": host.devices_bytes,
+                "swap_bytes": host.swap_bytes,
+                "workspace_bytes": host.workspace_bytes,
+                "staging_bytes": host.staging_bytes,
+                "overhead_bytes": host.overhead_bytes,
+                "total_bytes": host.total_bytes,
+            },
+            "disk": {"weights_bytes": self.usage.disk_bytes},
+            "estimated_tokens_per_second": self.tokens_per_second and float(f"{self.tokens_per_second:.2g}"),
+            "notes": [*filter(None, [self.shortfall]), *self.warnings, *self.notes],
+            "suggestions": [list(suggestion.flags) for suggestion in self.suggestions],
+        }
+
+    def __repr__(self) -> str:
+        return format_table(self.to_json())
+
+
+def _device_json(usage: DeviceUsage) -> dict[str, Any]:
+    return {
+        "name": usage.device.name,
+        "index": usage.device.index,
+        "budget_bytes": usage.device.budget_bytes,
+        "weights_bytes": usage.weights_bytes,
+        "kv_cache_bytes": usage.kv_cache_bytes,
+        "workspace_bytes": usage.workspace_bytes,
+        "staging_bytes": usage.staging_bytes,
+        "overhead_bytes": usage.overhead_bytes,
+        "total_bytes": usage.total_bytes,
+    }

@@ -1,0 +1,84 @@
+"""Draws a plan's JSON as a table with a memory bar per device. It is ASCII, so that any terminal or log shows it."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxinfer.units import format_bytes
+
+_BAR_CELLS = 24
+_WIDTH = 110
+_HEADINGS = ("", "weights #", "cache =", "workspace +", "overhead -", "total", "budget", "")
+_MARKS = "#=+-"
+
+
+def format_table(plan: Mapping[str, Any]) -> str:
+    weights = plan["quantization"] or "unquantized"
+    lines = [
+        f"{plan['model']} {'fits' if plan['fits'] else 'does not fit'}: {weights} weights, {plan['dtype']} activations, "
+        f"{plan['kv_cache_dtype']} cache, {plan['kernels']} kernels",
+        "",
+        *_aligned([_HEADINGS, *_rows(plan)]),
+        "",
+        f"Context  {plan['max_model_len']} tokens; the cache holds {plan['kv_cache_tokens']}",
+        f"Batch    --max-num-seqs {plan['max_num_seqs']} --max-num-batched-tokens {plan['max_num_batched_tokens']}",
+    ]
+    if len(plan["devices"]) > 1:
+        lines.append(f"Devices  -tp {plan['tensor_parallel_size']} -pp {plan['pipeline_parallel_size']}")
+    if rate := plan["estimated_tokens_per_second"]:
+        lines.append(f"Speed    about {rate:g} tokens/s for one stream (an estimate from bandwidth, not measured)")
+    for note in plan["notes"][0 if plan["fits"] else 1 :]:
+        lines += textwrap.wrap(
+            note,
+            _WIDTH,
+            initial_indent="Note     ",
+            subsequent_indent=" " * 9,
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
+    return "\n".join(lines)
+
+
+def _rows(plan: Mapping[str, Any]) -> list[Sequence[str]]:
+    host = plan["host"]
+    host_sizes = [host["weights_bytes"], host["swap_bytes"], _working_bytes(host), host["overhead_bytes"]]
+    rows = []
+    for device in plan["devices"]:
+        sizes = [device["weights_bytes"], device["kv_cache_bytes"], _working_bytes(device), device["overhead_bytes"]]
+        if device["name"] != "CPU":
+            name = (
+                f"GPU {device['index']}: {device['name']}"
+                if plan["platform"] == "cuda"
+                else f"Device {device['index']}"
+            )
+            rows.append(_row(name, sizes, device["budget_bytes"]))
+        if host["devices_bytes"]:
+            local_share = host["devices_bytes"] / sum(each["total_bytes"] for each in plan["devices"])
+            host_sizes = [total + local_share * size for total, size in zip(host_sizes, sizes, strict=True)]
+    rows.append(
+        _row("Host, with its devices" if rows and host["devices_bytes"] else "Host", host_sizes, host["budget_bytes"])
+    )
+    if on_disk := plan["disk"]["weights_bytes"]:
+        rows.append(("Disk", format_bytes(on_disk), "", "", "", format_bytes(on_disk), "", ""))
+    return rows
+
+
+def _working_bytes(usage: Mapping[str, int]) -> int:
+    return usage["workspace_bytes"] + usage["staging_bytes"]
+
+
+def _row(name: str, sizes: Sequence[float], budget_bytes: int) -> Sequence[str]:
+    cell_bytes = max(budget_bytes, sum(sizes), 1) / _BAR_CELLS
+    bar = ""
+    for count, mark in enumerate(_MARKS, start=1):
+        bar = bar.ljust(round(sum(sizes[:count]) / cell_bytes), mark)
+    figures = [format_bytes(size) if size else "" for size in (*sizes, sum(sizes), budget_bytes)]
+    return name, *figures, f"[{bar:.<{_BAR_CELLS}}]{' over' if round(sum(sizes)) > budget_bytes else ''}"
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), bar]).rstrip()
+        for name, *figures, bar in rows
+    ]

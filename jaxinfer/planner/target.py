@@ -1,0 +1,147 @@
+"""Turns hardware and options into budgets, and into the ways in which the devices may be arranged."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from jaxinfer.errors import UsageError
+from jaxinfer.options import EngineOptions
+from jaxinfer.planner.gpus import Gpu
+from jaxinfer.planner.hardware import Hardware
+from jaxinfer.units import MIB
+
+# Estimates of what CUDA holds outside JAX's allocator: a context with its loaded kernels, and NCCL's buffers.
+_CONTEXT_BYTES = 256 * MIB
+_CONTEXT_SHARE = 0.006
+_COLLECTIVES_BYTES = 384 * MIB
+_EQUAL_BUDGETS = 0.85
+
+
+@dataclass(frozen=True)
+class Device:
+    index: int
+    name: str
+    budget_bytes: int
+    gpu: Gpu | None = None
+
+    def overhead_bytes(self, group_size: int) -> int:
+        if self.gpu is None or self.gpu.has_context:
+            return 0
+        # A context grows with the number of multiprocessors, for which the card's memory stands in.
+        return _CONTEXT_BYTES + int(_CONTEXT_SHARE * self.gpu.total_bytes) + _COLLECTIVES_BYTES * (group_size > 1)
+
+
+Groups = tuple[tuple[Device, ...], ...]
+"""A tensor-parallel group per pipeline stage."""
+
+
+@dataclass(frozen=True)
+class Target:
+    platform: Literal["cpu", "cuda"]
+    arrangements: tuple[Groups, ...]
+    """Best first."""
+    lone_device: Groups | None
+    """The one device that is preferred to any arrangement if the whole model fits on it."""
+    host_budget_bytes: int
+    devices_are_host: bool
+    """Plain CPU devices have no budget of their own, and nothing can be offloaded from them to the host."""
+
+    @property
+    def capability(self) -> tuple[int, int] | None:
+        """The oldest card's."""
+        return min(
+            (device.gpu.capability for group in self.arrangements[0] for device in group if device.gpu), default=None
+        )
+
+
+def resolve_target(hardware: Hardware, options: EngineOptions, layer_count: int) -> Target:
+    host_budget_bytes = options.host_memory or hardware.host.available_bytes
+    devices = _gpus(hardware, options) if hardware.gpus else _cpu_devices(hardware, options, host_budget_bytes)
+    if options.nnodes > 1:
+        arrangements = [_across_hosts(devices, options)]
+    else:
+        arrangements = _arrangements(devices, options, layer_count)
+    sized_by_user = (
+        options.tensor_parallel_size or options.pipeline_parallel_size or len(options.device_memory or ()) > 1
+    )
+    return Target(
+        platform="cuda" if hardware.gpus else "cpu",
+        arrangements=tuple(dict.fromkeys(arrangements)),
+        lone_device=None if sized_by_user or options.nnodes > 1 else _grouped(devices, 1, 1),
+        host_budget_bytes=host_budget_bytes,
+        devices_are_host=not (hardware.gpus or options.device_memory or options.cpu_offload_gb),
+    )
+
+
+def _gpus(hardware: Hardware, options: EngineOptions) -> list[Device]:
+    gpus = hardware.gpus
+    wanted = options.device_memory or tuple(int(options.gpu_memory_utilization * gpu.total_bytes) for gpu in gpus)
+    if len(wanted) > len(gpus):
+        raise UsageError(f"--device-memory gives {len(wanted)} sizes, and the number of GPUs is {len(gpus)}.")
+    budgets = wanted * len(gpus) if len(wanted) == 1 else wanted
+    return [
+        Device(index, gpu.name, min(budget_bytes, gpu.free_bytes), gpu)
+        for index, (gpu, budget_bytes) in enumerate(zip(gpus, budgets, strict=False))
+    ]
+
+
+def _cpu_devices(hardware: Hardware, options: EngineOptions, host_budget_bytes: int) -> list[Device]:
+    budgets = options.device_memory or (host_budget_bytes,)
+    asked = (options.tensor_parallel_size or 1) * (options.pipeline_parallel_size or 1)
+    count = len(budgets) if len(budgets) > 1 else max(1, asked // options.nnodes)
+    if count > hardware.cpu_devices:
+        raise UsageError(f"{count} CPU devices are asked for, and this process can have {hardware.cpu_devices}.")
+    name = "CPU" if count == 1 and not options.device_memory else "virtual device"
+    return [Device(index, name, budgets[index % len(budgets)]) for index in range(count)]
+
+
+def _arrangements(devices: list[Device], options: EngineOptions, layer_count: int) -> list[Groups]:
+    tensor, pipeline, count = options.tensor_parallel_size, options.pipeline_parallel_size, len(devices)
+    if (asked := (tensor or 1) * (pipeline or 1)) > count:
+        flags = " ".join(f"{flag} {size}" for flag, size in (("-tp", tensor), ("-pp", pipeline)) if size)
+        raise UsageError(f"{flags} needs {asked} devices, and the number here is {count}.")
+    if pipeline and pipeline > layer_count:
+        raise UsageError(f"-pp {pipeline} asks for more stages than the model's {layer_count} layers.")
+
+    if tensor and pipeline:
+        sizes = [(tensor, pipeline)]
+    elif tensor or pipeline:
+        sizes = [(tensor or count // asked, pipeline or min(count // asked, layer_count)), (tensor or 1, pipeline or 1)]
+        if len(options.device_memory or ()) <= 1:  # Devices that nobody named are used only when needed.
+            sizes.reverse()
+    else:
+        # Fewer stages leave out the smallest devices, which may be too full to be of use.
+        pipelines = [(1, stages) for stages in range(min(count, layer_count), 0, -1)]
+        sizes = [(count, 1), *pipelines] if _are_equal(devices) else [*pipelines, (count, 1)]
+    return [_grouped(devices, *size) for size in sizes]
+
+
+def _across_hosts(devices: list[Device], options: EngineOptions) -> Groups:
+    """The other hosts are taken to be like this one."""
+    hosts = options.nnodes
+    tensor = options.tensor_parallel_size or hosts * len(devices)
+    if (options.pipeline_parallel_size or 1) > 1 or tensor % hosts:
+        raise UsageError(
+            f"--nnodes {hosts} shares each layer among the hosts: give -tp a multiple of {hosts}, and no -pp."
+        )
+    if tensor > hosts * len(devices):
+        raise UsageError(
+            f"-tp {tensor} needs {tensor} devices, and {hosts} hosts like this have {hosts * len(devices)}."
+        )
+    if options.cpu_offload_gb or options.swap_space:
+        raise UsageError("--cpu-offload-gb and --swap-space work on one host only. Leave them out with --nnodes.")
+    return (tuple(replace(devices[index % (tensor // hosts)], index=index) for index in range(tensor)),)
+
+
+def _are_equal(devices: list[Device]) -> bool:
+    budgets = [device.budget_bytes for device in devices]
+    return len({device.name for device in devices}) == 1 and min(budgets) >= _EQUAL_BUDGETS * max(budgets)
+
+
+def _grouped(devices: list[Device], tensor: int, pipeline: int) -> Groups:
+    """The largest devices, with those of like size together."""
+    largest = sorted(devices, key=lambda device: -device.budget_bytes)
+    groups = [
+        tuple(sorted(largest[stage * tensor : (stage + 1) * tensor], key=lambda device: device.index))
+        for stage in range(pipeline)
+    ]
+    return tuple(sorted(groups, key=lambda group: group[0].index))
