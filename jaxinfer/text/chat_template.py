@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import json
 import queue
+import re
 import signal
 import subprocess
 import sys
@@ -24,6 +25,10 @@ _idle_workers: queue.LifoQueue[subprocess.Popen[bytes]] = queue.LifoQueue()
 
 def choose_template(templates: Mapping[str, str], *, with_tools: bool) -> str | None:
     return templates["tool_use"] if with_tools and "tool_use" in templates else templates.get("default")
+
+
+def reads_tools(template: str) -> bool:
+    return re.search(r"\btools\b", template) is not None
 
 
 def render_chat(

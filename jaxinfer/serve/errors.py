@@ -1,0 +1,52 @@
+"""Turns an exception into a status, and a body in the shape that the caller's protocol expects."""
+
+from typing import Any
+
+from starlette.responses import Response
+
+from jaxinfer.errors import EngineError, JaxinferError, UsageError
+from jaxinfer.serve.wire import json_response
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "api_error",
+}
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
+
+class HttpError(JaxinferError):
+    def __init__(self, status: int, message: str, *, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+
+
+def as_http_error(error: Exception) -> HttpError:
+    if isinstance(error, HttpError):
+        return error
+    if isinstance(error, JaxinferError):
+        status = 400 if isinstance(error, UsageError) else 503 if isinstance(error, EngineError) else 500
+        return HttpError(status, str(error))
+    return HttpError(500, "The server failed on this request. Its log has the details.")
+
+
+def speaks_anthropic(path: str) -> bool:
+    return path.startswith("/v1/messages")
+
+
+def error_body(error: HttpError, path: str) -> dict[str, Any]:
+    if speaks_anthropic(path):
+        kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    kind = _OPENAI_TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def error_response(error: HttpError, path: str) -> Response:
+    return json_response(error_body(error, path), error.status, _HEADERS.get(error.status))

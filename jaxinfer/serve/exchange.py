@@ -1,0 +1,121 @@
+"""One request's hold on the server. Whatever ends the request, leaving the block stops its work and frees its share."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter, defaultdict
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from jaxinfer.engine.outputs import RequestOutput
+from jaxinfer.engine.sampling_params import SamplingParams
+from jaxinfer.serve import limits
+from jaxinfer.serve.service import Quota, Service
+
+if TYPE_CHECKING:
+    from jaxinfer.engine.async_llm import AsyncRequestStream
+
+T = TypeVar("T")
+
+
+@dataclass
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    seconds_to_first_token: float | None = None
+
+
+class Exchange(contextlib.ExitStack):
+    def __init__(self, service: Service) -> None:
+        super().__init__()
+        self.service = service
+        self.usage = Usage()
+        self._started = time.monotonic()
+        self._streams: list[AsyncRequestStream] = []
+        self._lengths: defaultdict[int, Counter[int]] = defaultdict(Counter)  # by prompt, then by choice
+        self._body_bytes = 0
+        self._threads = service.small_work
+        self.callback(self._release_body)
+
+    def reserve_body(self, size: int) -> None:
+        if size > limits.LARGE_BODY_BYTES:
+            self.service.large_bodies.take(size - self._body_bytes)
+            self._body_bytes, self._threads = size, self.service.large_work
+
+    async def in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+
+    def admit(self, sequences: int) -> None:
+        """Comes before any work on the prompts, so that a full queue is a quick answer."""
+        self._hold(self.service.sequences, sequences)
+
+    async def submit(self, prompts: Sequence[list[int]], params: SamplingParams) -> None:
+        self.usage.prompt_tokens = sum(map(len, prompts))
+        self._hold(self.service.prompt_tokens, self.usage.prompt_tokens)
+        self._release_body()
+        for token_ids in prompts:
+            stream = await self.service.llm.submit({"prompt_token_ids": token_ids}, params)
+            self.callback(stream.abort)
+            self._streams.append(stream)
+
+    async def outputs(self) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+        """What is new for any prompt, with that prompt's index."""
+        if len(self._streams) == 1:
+            async for output in self._streams[0]:
+                yield 0, self._counted(0, output)
+            return
+        reading = {self._read(index): index for index in range(len(self._streams))}
+        try:
+            while reading:
+                done, _ = await asyncio.wait(reading, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    index, output = reading.pop(task), task.result()
+                    if not output.finished:
+                        reading[self._read(index)] = index
+                    yield index, self._counted(index, output)
+        finally:
+            for task in reading:
+                if not task.cancel():
+                    task.exception()
+
+    async def results(self) -> list[RequestOutput]:
+        """Each prompt's whole output."""
+        merged: dict[int, RequestOutput] = {}
+        async for index, output in self.outputs():
+            if (whole := merged.setdefault(index, output)) is not output:
+                _merge(whole, output)
+        return [merged[index] for index in range(len(self._streams))]
+
+    def _read(self, index: int) -> "asyncio.Future[RequestOutput]":
+        return asyncio.ensure_future(anext(self._streams[index]))
+
+    def _counted(self, index: int, output: RequestOutput) -> RequestOutput:
+        lengths = self._lengths[index]
+        for choice in output.outputs:
+            lengths[choice.index] += len(choice.token_ids)
+            self.usage.completion_tokens += len(choice.token_ids)
+        if self.usage.seconds_to_first_token is None and (first := output.metrics.first_token_time) is not None:
+            self.usage.seconds_to_first_token = first - self._started
+            self.service.metrics.time_to_first_token.observe(self.usage.seconds_to_first_token)
+        if output.finished:
+            self.usage.cached_tokens += output.num_cached_tokens
+            self.service.metrics.observe_decoding(output.metrics, max(lengths.values(), default=0))
+        return output
+
+    def _hold(self, quota: Quota, amount: int) -> None:
+        quota.take(amount)
+        self.callback(quota.give_back, amount)
+
+    def _release_body(self) -> None:
+        self.service.large_bodies.give_back(self._body_bytes)
+        self._body_bytes = 0
+
+
+def _merge(whole: RequestOutput, later: RequestOutput) -> None:
+    choices = {choice.index: choice for choice in whole.outputs}
+    for choice in later.outputs:
+        if choices.setdefault(choice.index, choice) is not choice:
+            choices[choice.index].extend(choice)
+    whole.outputs = [choices[index] for index in sorted(choices)]

@@ -1,0 +1,24 @@
+"""What the server refuses, and how long it waits. docs/server.md lists these beside the limits on sampling."""
+
+MAX_BODY_BYTES = 8 << 20
+MAX_JSON_DEPTH = 64
+MAX_JSON_CONTAINERS = 200_000
+BODY_TIMEOUT_SECONDS = 60
+
+LARGE_BODY_BYTES = 64 << 10
+"""Larger requests are prepared one at a time, apart from the others."""
+MAX_LARGE_BODIES_BYTES = 32 << 20
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+MAX_PROMPTS = 256
+MAX_TOKENIZE_CHARS = 512 << 10
+"""Or 8 per token of context, if that is more."""
+
+MAX_OPEN_SEQUENCES = 2048
+"""Running and waiting, where a request counts once per prompt and choice."""
+MAX_OPEN_PROMPT_TOKENS = 2 << 20
+"""Or 4 contexts, if that is more."""
+
+KEEP_ALIVE_SECONDS = 5.0
+STALLED_CLIENT_SECONDS = 120

@@ -1,0 +1,44 @@
+"""What surrounds the choices of every OpenAI reply and chunk."""
+
+import secrets
+import time
+from collections.abc import AsyncGenerator, AsyncIterable
+
+from jaxinfer.serve.exchange import Exchange
+from jaxinfer.serve.openai.requests import StreamOptions
+from jaxinfer.serve.wire import EventStream, Json, data_event
+
+
+class Envelope:
+    def __init__(self, exchange: Exchange, id_prefix: str) -> None:
+        self._usage = exchange.usage
+        self._head = {
+            "id": f"{id_prefix}-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": exchange.service.model_names[0],
+        }
+
+    def whole(self, kind: str, choices: list[Json]) -> Json:
+        return {**self._head, "object": kind, "choices": choices, "usage": self._usage_so_far()}
+
+    def streamed(self, kind: str, choices: AsyncIterable[Json], options: StreamOptions) -> EventStream:
+        async def events() -> AsyncGenerator[bytes, None]:
+            async for choice in choices:
+                chunk = {**self._head, "object": kind, "choices": [choice]}
+                if options.include_usage:
+                    chunk["usage"] = self._usage_so_far() if options.continuous_usage_stats else None
+                yield data_event(chunk)
+            if options.include_usage:
+                yield data_event(self.whole(kind, []))
+            yield b"data: [DONE]\n\n"
+
+        return EventStream(events())
+
+    def _usage_so_far(self) -> Json:
+        usage = self._usage
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }

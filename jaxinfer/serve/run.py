@@ -1,0 +1,146 @@
+"""The server's life: claim the port, load the model, serve, and stop on a signal or when the engine dies."""
+
+import asyncio
+import contextlib
+import logging
+import resource
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import uvicorn
+
+from jaxinfer.errors import RequestError
+from jaxinfer.options import ServerOptions
+from jaxinfer.serve import limits
+from jaxinfer.serve.app import create_app
+from jaxinfer.serve.listener import claim_port, is_loopback, start_listening, url_of
+from jaxinfer.serve.service import Service
+from jaxinfer.text.chat_template import choose_template, reads_tools
+from jaxinfer.text.reasoning import reasoning_syntax_named
+from jaxinfer.text.tools.table import NAMES, detect_tool_syntax, tool_syntax_named
+
+if TYPE_CHECKING:
+    from jaxinfer.engine.async_llm import AsyncLLM
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_TO_SEND_ERRORS = 0.5
+# Longer than clients and load balancers keep an idle connection, so that they close it and never race us.
+_IDLE_CONNECTION_SECONDS = 75
+
+
+def run(load: Callable[[], "AsyncLLM"], options: ServerOptions) -> None:
+    """Returns after SIGTERM. Raises KeyboardInterrupt after Ctrl-C, and the engine's error if it died."""
+    if options.tool_call_parser:
+        tool_syntax_named(options.tool_call_parser)
+    if options.reasoning_parser:
+        reasoning_syntax_named(options.reasoning_parser)
+    with claim_port(options.host, options.port) as listener:
+        if not options.api_key and not is_loopback(listener):
+            logger.warning("Anyone who can reach %s can use this model. Set --api-key.", url_of(listener))
+        llm = load()
+        _prepare_text(llm, options)
+        _allow_many_connections()
+        server = Server(Service(llm, options))
+        asyncio.run(_serve_until_signalled(server, listener))
+    if server.was_interrupted:
+        raise KeyboardInterrupt  # without closing the engine, which would wait for the step that is running
+    if llm.failure:
+        raise llm.failure
+    llm.close()
+
+
+class Server(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        config = uvicorn.Config(
+            create_app(service),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            backlog=limits.MAX_OPEN_SEQUENCES,
+            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+        )
+        super().__init__(config)
+        self.service = service
+        self.was_interrupted = False
+
+    async def serve_on(self, listener: socket.socket) -> None:
+        start_listening(listener)
+        logger.info("Serving %s at %s", self.service.model_names[0], url_of(listener))
+        watching = asyncio.create_task(self._stop_when_engine_fails())
+        try:
+            await self.serve([listener])
+        finally:
+            watching.cancel()
+            self.service.close()
+
+    def stop(self, after_seconds: float) -> None:
+        """Takes no more requests, and fails those that are still open after this long."""
+        self.service.is_draining = self.should_exit = True
+        loop = asyncio.get_running_loop()
+        loop.call_later(after_seconds, self.service.stopping.set)
+        loop.call_later(after_seconds + _SECONDS_TO_SEND_ERRORS, self._drop_connections)
+
+    def interrupt(self) -> None:
+        self.was_interrupted = True
+        self.stop(after_seconds=0)
+
+    def drain(self) -> None:
+        seconds = 0 if self.service.is_draining else self.service.options.shutdown_timeout
+        logger.info("Stopping. Running requests have %g seconds to finish.", seconds)
+        self.stop(seconds)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn's own handlers would kill the process with the signal afterwards."""
+        yield
+
+    async def _stop_when_engine_fails(self) -> None:
+        await self.service.llm.wait_for_failure()
+        self.stop(after_seconds=0)
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+async def _serve_until_signalled(server: Server, listener: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGINT, server.interrupt)
+    loop.add_signal_handler(signal.SIGTERM, server.drain)
+    await server.serve_on(listener)
+
+
+def _prepare_text(llm: "AsyncLLM", options: ServerOptions) -> None:
+    """Does now what would slow the first requests, and says what will not work."""
+    try:
+        llm.grammars.prepare()
+    except RequestError as error:
+        logger.warning("%s", error)
+    try:
+        llm.tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}])
+    except RequestError as error:
+        logger.warning("Chat requests may fail. %s", error)
+    template = choose_template(llm.tokenizer.chat_templates, with_tools=True) or ""
+    if reads_tools(template) and not (options.tool_call_parser or detect_tool_syntax(template)):
+        logger.warning(
+            "The chat template's way of writing tool calls is not known, so they may come back as text. "
+            "--tool-call-parser takes %s.",
+            ", ".join(NAMES),
+        )
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1024 open files is less than a full queue."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 4 * limits.MAX_OPEN_SEQUENCES
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard)
+        )

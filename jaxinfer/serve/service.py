@@ -1,0 +1,114 @@
+"""What all requests share: the engine, the threads that prepare prompts, and the count of what is open."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from jaxinfer.errors import EngineError
+from jaxinfer.options import ServerOptions
+from jaxinfer.serve import limits
+from jaxinfer.serve.errors import HttpError
+from jaxinfer.serve.metrics import Metrics
+from jaxinfer.text.turn import Conversation, Turn
+
+if TYPE_CHECKING:
+    from jaxinfer.engine.async_llm import AsyncLLM
+
+_SLICE_CHARS = 64 << 10
+
+
+class Quota:
+    """Used from the event loop alone."""
+
+    def __init__(self, limit: int, unit: str) -> None:
+        self.used = 0
+        self._limit = limit
+        self._unit = unit
+
+    def take(self, amount: int) -> None:
+        if amount > self._limit:
+            raise HttpError(400, f"The request has {amount} {self._unit}; the limit is {self._limit}.")
+        if self.used + amount > self._limit:
+            message = (
+                f"The queue is full: it holds {self.used} of at most {self._limit} {self._unit}. Try again shortly."
+            )
+            raise HttpError(429, message, code="rate_limit_exceeded")
+        self.used += amount
+
+    def give_back(self, amount: int) -> None:
+        self.used -= amount
+
+
+class Service:
+    def __init__(self, llm: "AsyncLLM", options: ServerOptions) -> None:
+        self.llm = llm
+        self.options = options
+        self.model_names = options.served_model_name or (llm.model_name,)
+        self.started_at = int(time.time())
+        self.metrics = Metrics(llm)
+
+        self.sequences = Quota(limits.MAX_OPEN_SEQUENCES, "sequences")
+        self.prompt_tokens = Quota(max(limits.MAX_OPEN_PROMPT_TOKENS, 4 * llm.max_model_len), "prompt tokens")
+        self.large_bodies = Quota(limits.MAX_LARGE_BODIES_BYTES, "bytes of large requests")
+        self.small_work = ThreadPoolExecutor(2, "jaxinfer-request")
+        self.large_work = ThreadPoolExecutor(1, "jaxinfer-large-request")
+
+        self.is_draining = False
+        self.stopping = asyncio.Event()
+        """Once set, open requests fail."""
+
+    @property
+    def unavailable(self) -> EngineError | None:
+        return self.llm.failure or (EngineError("The server is shutting down.") if self.is_draining else None)
+
+    def close(self) -> None:
+        for threads in (self.small_work, self.large_work):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def make_turn(self, conversation: Conversation) -> Turn:
+        """Blocks."""
+        return Turn(
+            self.llm.tokenizer,
+            conversation,
+            tool_call_parser=self.options.tool_call_parser,
+            reasoning_parser=self.options.reasoning_parser,
+        )
+
+    def encode_prompt(self, prompt: str | list[int], *, add_special_tokens: bool, needs_room: bool) -> list[int]:
+        """Blocks. A prompt must fit the context, with a token to spare if it `needs_room`."""
+        if isinstance(prompt, str):
+            if estimate := self._hopeless_length(prompt):
+                raise self._too_long(estimate, estimated=True)
+            prompt = self.llm.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+        if len(prompt) + needs_room > self.llm.max_model_len:
+            raise self._too_long(len(prompt))
+        return prompt
+
+    def count_tokens(self, text: str) -> int:
+        """Blocks. Exact for any text that could fit the context."""
+        return self._hopeless_length(text) or len(self.llm.tokenizer.encode(text, add_special_tokens=False))
+
+    def _hopeless_length(self, text: str) -> int | None:
+        """An estimate for a huge text that cannot fit. Tokenizing it whole would take 100 bytes per character."""
+        if len(text) <= 4 * _SLICE_CHARS:
+            return None
+        tokens = 0
+        for start in range(0, len(text), _SLICE_CHARS):
+            tokens += len(self.llm.tokenizer.encode(text[start : start + _SLICE_CHARS], add_special_tokens=False))
+            if tokens > 1.1 * self.llm.max_model_len + 1024:
+                return tokens * len(text) // min(len(text), start + _SLICE_CHARS)
+        return None
+
+    def _too_long(self, tokens: int, *, estimated: bool = False) -> HttpError:
+        context = self.llm.max_model_len
+        wanted = (tokens // 1024 + 2) * 1024  # with room for an answer
+        flags = " ".join(self.llm.plan.context_flags(wanted) or ["--max-model-len", str(wanted)])
+        # Coding agents look for the first or the second phrase, and then shorten their history.
+        message = (
+            f"prompt is too long: {tokens} tokens {'>' if tokens > context else '='} {context} maximum"
+            f"{' (estimated from its beginning)' if estimated else ''}. "
+            f"This model's maximum context length is {context} tokens, the reply included. "
+            f"Shorten the prompt, or restart the server with {flags}."
+        )
+        return HttpError(400, message, code="context_length_exceeded")

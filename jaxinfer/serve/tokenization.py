@@ -1,0 +1,62 @@
+"""POST /tokenize and /detokenize, in vLLM's shapes."""
+
+from jaxinfer.errors import RequestError
+from jaxinfer.serve import limits
+from jaxinfer.serve.body import Messages, Shape, TokenIds
+from jaxinfer.serve.errors import HttpError
+from jaxinfer.serve.exchange import Exchange
+from jaxinfer.serve.openai.requests import ChatFields
+from jaxinfer.serve.service import Service
+from jaxinfer.serve.wire import Json
+
+
+class TokenizeRequest(ChatFields):
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None
+    """By default, added to a prompt and left to the template for messages."""
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Shape):
+    tokens: TokenIds
+
+
+async def tokenize(exchange: Exchange, request: TokenizeRequest) -> Json:
+    return await exchange.in_thread(_tokenize, exchange.service, request)
+
+
+async def detokenize(exchange: Exchange, request: DetokenizeRequest) -> Json:
+    return await exchange.in_thread(_detokenize, exchange.service, request.tokens)
+
+
+def _tokenize(service: Service, request: TokenizeRequest) -> Json:
+    if (request.prompt is None) == (request.messages is None):
+        raise RequestError("Give either prompt or messages.")
+    text = request.prompt or ""
+    if request.messages:
+        text = service.make_turn(request.conversation(request.messages)).prompt
+    _check_length(service, len(text), "characters")
+    tokenizer = service.llm.tokenizer
+    add_special_tokens = not request.messages if request.add_special_tokens is None else request.add_special_tokens
+    tokens = tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    return {
+        "count": len(tokens),
+        "max_model_len": service.llm.max_model_len,
+        "tokens": tokens,
+        "token_strs": list(map(tokenizer.backend.id_to_token, tokens)) if request.return_token_strs else None,
+    }
+
+
+def _detokenize(service: Service, tokens: list[int]) -> Json:
+    _check_length(service, len(tokens), "tokens")
+    rows = service.llm.vocab_rows
+    if (outside := next((token for token in tokens if not 0 <= token < rows), None)) is not None:
+        raise RequestError(f"Token id {outside} is outside the vocabulary of {rows} tokens.")
+    return {"prompt": service.llm.tokenizer.decode(tokens)}
+
+
+def _check_length(service: Service, length: int, unit: str) -> None:
+    limit = max(limits.MAX_TOKENIZE_CHARS, 8 * service.llm.max_model_len)
+    if length > limit:
+        raise HttpError(413, f"The text has {length} {unit}; the limit is {limit}.")

@@ -1,0 +1,29 @@
+"""The bytes of replies: JSON bodies and server-sent events."""
+
+import json
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any, NamedTuple
+
+from starlette.responses import Response
+
+Json = dict[str, Any]
+
+# ASCII only: some clients' line readers also break at U+2028 and U+0085.
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class EventStream(NamedTuple):
+    events: AsyncGenerator[bytes, None]
+    keep_alive: bytes = b": keep-alive\n\n"
+
+
+def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(_encode(body), status, headers, media_type="application/json")
+
+
+def data_event(body: Json) -> bytes:
+    return f"data: {_encode(body)}\n\n".encode()
+
+
+def named_event(body: Json) -> bytes:
+    return f"event: {body['type']}\n".encode() + data_event(body)
