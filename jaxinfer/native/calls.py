@@ -1,0 +1,163 @@
+"""Describes a kernel call to the C++ side. The records and the order of operands are those of src/calls.h."""
+
+import struct
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxinfer.quant.codebooks import LATTICES, lattice_points, table_values
+from jaxinfer.quant.encoding import BLOCK_INPUTS, TILE_OUTPUTS, Encoding, ceil_div
+from jaxinfer.quant.kv import KVPages
+from jaxinfer.quant.tensor import QuantizedTensor
+
+_KINDS = ("dense", "affine", "table", "lattice", "mixed")
+_STORAGES = ("float32", "bfloat16", "float16", "int8", "fp8_e4m3", "fp8_e5m2")
+_ARRAYS = (
+    *("codes", "scales", "zeros", "offsets", "subscales", "suboffsets", "nibbles", "index_highs"),
+    *("block_bits", "block_starts", "block_scales", "codebook_floats", "codebook_bytes"),
+)
+_CACHE_ARRAYS = ("keys", "values", "key_scales", "value_scales")
+_SIGNED_ZERO = 128
+_NO_WINDOW = 2**30
+_ALIGNMENT_BYTES = 64
+
+
+class _Run(NamedTuple):
+    """A piece of one row of packed activations: IntegerRun or FloatRun in src/tasks.h."""
+
+    inputs: int
+    nbytes: int
+
+
+_INTEGER_RUN = _Run(inputs=256, nbytes=480)
+_FLOAT_RUN = _Run(inputs=64, nbytes=256)
+
+
+class Call(NamedTuple):
+    target: str
+    record: bytes
+    operands: list[Any]
+    result_shape: tuple[int, ...]
+    """Results are float32."""
+    scratch_bytes: int
+
+
+def matmul_call(x: Any, weights: Sequence[QuantizedTensor], rows_per_expert: Any | None, *, exact: bool) -> Call:
+    rows, inputs = x.shape
+    stack = () if rows_per_expert is None else rows_per_expert.shape
+    record = struct.pack("4i", rows, inputs, stack[0] if stack else 0, len(weights))
+    operands = [x, rows_per_expert] if stack else [x]
+    for weight in weights:
+        _check_shapes(weight, inputs, stack)
+        weight_record, arrays = _describe_weight(weight, exact)
+        record += weight_record
+        operands += arrays
+    outputs = sum(weight.padded_outputs for weight in weights)
+    scratch_bytes = matmul_scratch_bytes(rows, inputs, [weight.encoding for weight in weights], exact=exact)
+    return Call("jaxinfer_matmul", record, operands, (rows, outputs), scratch_bytes)
+
+
+def matmul_scratch_bytes(rows: int, inputs: int, encodings: Sequence[Encoding], *, exact: bool) -> int:
+    """The packed copy of `x` that one matmul makes, in a buffer that XLA owns."""
+    runs = {_INTEGER_RUN if _in_integers(encoding, exact) else _FLOAT_RUN for encoding in encodings}
+    return _ALIGNMENT_BYTES + sum(rows * ceil_div(inputs, run.inputs) * run.nbytes for run in runs)
+
+
+def attention_call(
+    queries: Any,
+    pages: KVPages,
+    page_table: Any,
+    query_starts: Any,
+    context_lengths: Any,
+    scale: float,
+    window: int | None,
+) -> Call:
+    tokens, heads, head_dim = queries.shape
+    pool_pages, kv_heads, _, cached_dim = pages.arrays["keys"].shape
+    sequences, max_pages = page_table.shape
+    lengths_fit = query_starts.shape == (sequences + 1,) and context_lengths.shape == (sequences,)
+    if heads % kv_heads or cached_dim != head_dim or not lengths_fit:
+        raise ValueError(
+            f"Queries {queries.shape}, keys {pages.arrays['keys'].shape}, page table {page_table.shape}, "
+            f"query starts {query_starts.shape} and context lengths {context_lengths.shape} do not fit together."
+        )
+    sizes = tokens, heads, kv_heads, head_dim, sequences, max_pages, pool_pages, min(window or _NO_WINDOW, _NO_WINDOW)
+    record = struct.pack("9if", *sizes, _STORAGES.index(pages.cache_type), scale)
+    cache = [pages.arrays[name] for name in _CACHE_ARRAYS if name in pages.arrays]
+    operands = [queries, page_table, query_starts, context_lengths, *cache]
+    return Call("jaxinfer_paged_attention", record, operands, queries.shape, scratch_bytes=0)
+
+
+def _in_integers(encoding: Encoding, exact: bool) -> bool:
+    """Dense weights and FP8 have too wide a range for bytes."""
+    return not (exact or encoding.kind == "dense" or (encoding.kind == "table" and encoding.bits == 8))
+
+
+def _check_shapes(weight: QuantizedTensor, inputs: int, stack: tuple[int, ...]) -> None:
+    """The C++ side sees only addresses, and would read past an array of the wrong shape."""
+    if inputs % BLOCK_INPUTS:
+        raise ValueError(f"x has {inputs} inputs, which is not a whole number of blocks.")
+    for name, spec in weight.encoding.array_specs(weight.padded_outputs, inputs).items():
+        if name == "permutation":
+            continue
+        array = weight.arrays[name]
+        if array.shape != stack + spec.shape or array.dtype != spec.dtype:
+            raise ValueError(
+                f"For {inputs} inputs, {name} should be {spec.dtype} {stack + spec.shape}, "
+                f"not {array.dtype} {array.shape}."
+            )
+
+
+def _describe_weight(weight: QuantizedTensor, exact: bool) -> tuple[bytes, list[Any]]:
+    encoding = weight.encoding
+    in_integers = _in_integers(encoding, exact)
+    arrays = dict(weight.arrays)
+    bits, point_inputs, has_signs, byte_step = encoding.bits, 0, False, 1.0
+    if encoding.kind == "lattice":
+        lattice = LATTICES[encoding.codebook]
+        bits, point_inputs, has_signs, byte_step = (
+            lattice.index_bits,
+            lattice.point_inputs,
+            lattice.signed,
+            lattice.step,
+        )
+        arrays["codebook_bytes"] = _as_bytes(lattice_points(encoding.codebook))
+    elif encoding.kind == "table" and in_integers:
+        arrays["codebook_bytes"], byte_step = _table_in_bytes(encoding.codebook)
+    elif encoding.kind == "table" and bits == 4:
+        arrays["codebook_floats"] = table_values(encoding.codebook)
+    elif encoding.kind == "table" and encoding.codebook != "fp8_e4m3":
+        raise ValueError(f"The native kernels cannot decode the 8-bit table {encoding.codebook!r}.")
+    present = [name for name in _ARRAYS if name in arrays]
+    record = struct.pack(
+        "11if",
+        _KINDS.index(encoding.kind),
+        _STORAGES.index(encoding.float_type),
+        weight.padded_outputs // TILE_OUTPUTS,
+        bits,
+        encoding.group_size,
+        encoding.subgroup_size,
+        encoding.zero_point,
+        point_inputs,
+        has_signs,
+        sum(1 << _ARRAYS.index(name) for name in present),
+        in_integers,
+        byte_step,
+    )
+    return record, [arrays[name] for name in present]
+
+
+@cache
+def _table_in_bytes(codebook: str) -> tuple[np.ndarray, float]:
+    """The bytes, and the value of one unit, that come closest to a table. GGUF's tables are met exactly."""
+    values = table_values(codebook).astype(np.float64)
+    steps = np.abs(values).max() / np.arange(127, 63, -1)
+    step = min(steps, key=lambda step: np.square(np.round(values / step) * step - values).sum())
+    return _as_bytes(np.round(values / step)), float(step)
+
+
+def _as_bytes(signed: np.ndarray) -> np.ndarray:
+    """Offset to unsigned, and viewed as words so that they are aligned as words."""
+    return (signed.astype(np.int16) + _SIGNED_ZERO).astype(np.uint8).reshape(-1).view(np.uint32)

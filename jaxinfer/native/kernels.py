@@ -1,0 +1,63 @@
+"""The kernel contract on the CPU, as calls through XLA's foreign function interface."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxinfer.native import library
+from jaxinfer.native.calls import Call, attention_call, matmul_call
+from jaxinfer.quant.kv import KVPages
+from jaxinfer.quant.tensor import QuantizedTensor
+
+
+@dataclass(frozen=True)
+class NativeKernels:
+    exact: bool
+    """Float32 throughout. Otherwise activations that meet quantized weights are rounded to int8, per 32."""
+
+    def __post_init__(self) -> None:
+        library.load()
+
+    def matmul(
+        self, x: Float[Array, "tokens inputs"], weights: Sequence[QuantizedTensor], out_dtype: DTypeLike
+    ) -> Float[Array, "tokens padded_outputs"]:
+        return run(matmul_call(x.astype(jnp.float32), weights, None, exact=self.exact)).astype(out_dtype)
+
+    def expert_matmul(
+        self,
+        x: Float[Array, "rows inputs"],
+        weights: Sequence[QuantizedTensor],
+        rows_per_expert: Int[Array, " experts"],
+        out_dtype: DTypeLike,
+    ) -> Float[Array, "rows padded_outputs"]:
+        call = matmul_call(x.astype(jnp.float32), weights, rows_per_expert.astype(jnp.int32), exact=self.exact)
+        return run(call).astype(out_dtype)
+
+    def paged_attention(
+        self,
+        queries: Float[Array, "tokens heads head_dim"],
+        pages: KVPages,
+        page_table: Int[Array, "sequences max_pages"],
+        query_starts: Int[Array, " sequences_plus_1"],
+        context_lengths: Int[Array, " sequences"],
+        *,
+        scale: float,
+        window: int | None,
+    ) -> Float[Array, "tokens heads head_dim"]:
+        table, starts, lengths = (array.astype(jnp.int32) for array in (page_table, query_starts, context_lengths))
+        call = attention_call(queries.astype(jnp.float32), pages, table, starts, lengths, scale, window)
+        return run(call).astype(queries.dtype)
+
+
+def run(call: Call) -> Array:
+    result_types = (
+        jax.ShapeDtypeStruct(call.result_shape, jnp.float32),
+        jax.ShapeDtypeStruct((call.scratch_bytes,), jnp.uint8),
+    )
+    result, _ = jax.ffi.ffi_call(call.target, result_types)(*call.operands, record=np.frombuffer(call.record, np.int32))
+    return result

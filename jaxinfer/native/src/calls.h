@@ -1,0 +1,80 @@
+// The two calls that Python makes. calls.py builds the same records and lists the operands in the same order.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxinfer {
+
+constexpr int kTileOutputs = 64;
+constexpr int kBlockInputs = 32;
+constexpr int kPageTokens = 16;
+
+struct Buffer {
+  void* data;
+  int64_t bytes;
+};
+
+enum class Kind : int32_t { kDense, kAffine, kTable, kLattice, kMixed };
+enum class Storage : int32_t { kFloat32, kBfloat16, kFloat16, kInt8, kFp8E4m3, kFp8E5m2 };
+
+// The arrays of quant/encoding.py: the tiled ones, those with an entry per block, then the codebook.
+enum ArrayName {
+  kCodes,
+  kScales,
+  kZeros,
+  kOffsets,
+  kSubscales,
+  kSuboffsets,
+  kNibbles,
+  kIndexHighs,
+  kBlockBits,
+  kBlockStarts,
+  kBlockScales,
+  kCodebookFloats,
+  kCodebookBytes,
+  kArrayNames
+};
+
+struct WeightRecord {
+  Kind kind;
+  Storage float_type;
+  int32_t tiles;
+  int32_t bits;  // Of a code, or of a lattice's index.
+  int32_t group_size;
+  int32_t subgroup_size;
+  int32_t zero_point;
+  int32_t point_inputs;
+  int32_t has_signs;
+  int32_t arrays;       // A bit per ArrayName that is among the operands.
+  int32_t in_integers;  // Whether it meets int8 activations.
+  float byte_step;      // What one unit of kCodebookBytes stands for.
+};
+
+// A WeightRecord per weight follows it.
+// Operands: x, the rows of each expert if there are experts, then each weight's arrays.
+struct MatmulRecord {
+  int32_t rows;
+  int32_t inputs;
+  int32_t experts;
+  int32_t weights;
+};
+
+// Operands: queries, page table, query starts, context lengths, keys, values, and an int8 cache's two scales.
+struct AttentionRecord {
+  int32_t tokens;
+  int32_t heads;
+  int32_t kv_heads;
+  int32_t head_dim;
+  int32_t sequences;
+  int32_t max_pages;
+  int32_t pool_pages;
+  int32_t window;
+  Storage storage;
+  float scale;
+};
+
+// Each returns null, or what is wrong with its operands.
+const char* matmul(const void* record, const Buffer* operands, float* result, Buffer scratch);
+const char* paged_attention(const void* record, const Buffer* operands, float* result, Buffer scratch);
+
+}  // namespace jaxinfer

@@ -1,0 +1,124 @@
+// Shares a matmul among threads: packs the activations once, then multiplies runs of rows by tiles of weights.
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <vector>
+
+#include "dispatch.h"
+#include "thread_pool.h"
+
+namespace jaxinfer {
+namespace {
+
+// Below these, the caller is done before a helper could be of use.
+constexpr int64_t kMinSharedActivations = 1 << 15;
+constexpr int64_t kMinSharedProducts = 1 << 17;
+constexpr int kMinTaskRows = 16;
+constexpr int kTasksPerThread = 4;
+
+struct RowRun {
+  int expert;
+  int first;
+  int count;
+};
+
+int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+
+std::vector<Weight> read_weights(const MatmulRecord& call, const Buffer* operand) {
+  const auto* records = reinterpret_cast<const WeightRecord*>(&call + 1);
+  std::vector<Weight> weights;
+  weights.reserve(call.weights);
+  for (int index = 0; index < call.weights; ++index) {
+    Weight weight{records[index], {}};
+    for (int name = 0; name < kArrayNames; ++name) {
+      if (!(weight.arrays >> name & 1)) continue;
+      const int64_t expert_bytes = name < kCodebookFloats ? operand->bytes / std::max(call.experts, 1) : 0;
+      const int64_t tile_bytes = name < kBlockBits ? expert_bytes / weight.tiles : 0;
+      weight.array[name] = {static_cast<const char*>(operand->data), expert_bytes, tile_bytes};
+      ++operand;
+    }
+    weights.push_back(weight);
+  }
+  return weights;
+}
+
+// Returns false if the scratch buffer is too small.
+bool place_activations(const std::vector<Weight>& weights, Buffer scratch, Activations& activations) {
+  bool needs_integers = false, needs_floats = false;
+  for (const Weight& weight : weights) (weight.in_integers ? needs_integers : needs_floats) = true;
+  char* const start = static_cast<char*>(scratch.data);
+  char* next = start + -reinterpret_cast<uintptr_t>(start) % kCacheLineBytes;
+  if (needs_floats) {
+    activations.floats = reinterpret_cast<FloatRun*>(next);
+    next += ceil_div(activations.blocks, kFloatPanelBlocks) * activations.rows * sizeof(FloatRun);
+  }
+  if (needs_integers) {
+    activations.integers = reinterpret_cast<IntegerRun*>(next);
+    next += ceil_div(activations.blocks, kIntegerPanelBlocks) * activations.rows * sizeof(IntegerRun);
+  }
+  return next - start <= scratch.bytes;
+}
+
+// Equal runs of whole register blocks, short enough that every thread gets several tasks.
+void append_runs(int expert, int first, int end, int tiles, std::vector<RowRun>& runs) {
+  const int rows = end - first;
+  if (rows <= 0) return;
+  const int64_t runs_to_share = std::min<int64_t>(kTasksPerThread * thread_count() / tiles, rows / kMinTaskRows);
+  const int64_t run_count = std::max(ceil_div(rows, kMaxTaskRows), runs_to_share);
+  const int length = 4 * ceil_div(rows, 4 * run_count);
+  for (int row = first; row < end; row += length) runs.push_back({expert, row, std::min(length, end - row)});
+}
+
+}  // namespace
+
+const char* matmul(const void* record, const Buffer* operands, float* result, Buffer scratch) {
+  const auto& call = *static_cast<const MatmulRecord*>(record);
+  const InstructionSet& loops = instruction_set();
+  const auto* x = static_cast<const float*>(operands[0].data);
+  const int32_t* expert_rows = call.experts ? static_cast<const int32_t*>(operands[1].data) : &call.rows;
+  const int experts = std::max(call.experts, 1);
+  const std::vector<Weight> weights = read_weights(call, operands + (call.experts ? 2 : 1));
+
+  int tiles = 0;
+  for (const Weight& weight : weights) tiles += weight.tiles;
+  const int64_t outputs = int64_t{tiles} * kTileOutputs;
+
+  int64_t owned_rows = 0;
+  for (int expert = 0; expert < experts; ++expert) {
+    if (expert_rows[expert] < 0) return "an expert has a negative number of rows";
+    owned_rows += expert_rows[expert];
+  }
+  if (owned_rows > call.rows) return "the experts have more rows than x";
+
+  Activations activations{nullptr, nullptr, call.rows, call.inputs / kBlockInputs};
+  if (!place_activations(weights, scratch, activations)) return "the scratch buffer is too small";
+
+  std::atomic<int> live_rows{0};
+  const bool many_activations = int64_t{call.rows} * call.inputs >= kMinSharedActivations;
+  parallel_for(call.rows, many_activations ? Sharing::kInRuns : Sharing::kCallerOnly, [&](int64_t item) {
+    const int row = call.rows - 1 - item;  // Last first, so that `live_rows` is written about once.
+    if (row < owned_rows && loops.pack_row(x + int64_t{row} * call.inputs, row, activations)) {
+      for (int live = live_rows; live <= row;) live_rows.compare_exchange_weak(live, row + 1);
+    } else {
+      std::memset(result + row * outputs, 0, outputs * sizeof(float));
+    }
+  });
+
+  std::vector<RowRun> runs;
+  for (int expert = 0, first = 0; expert < experts; first += expert_rows[expert++]) {
+    append_runs(expert, first, std::min<int>(first + expert_rows[expert], live_rows), tiles, runs);
+  }
+
+  const bool many_products = live_rows * outputs * call.inputs >= kMinSharedProducts;
+  parallel_for(runs.size() * tiles, many_products ? Sharing::kInRuns : Sharing::kCallerOnly, [&](int64_t item) {
+    const RowRun& run = runs[item / tiles];
+    int tile = item % tiles;
+    float* corner = result + run.first * outputs + tile * kTileOutputs;
+    const Weight* weight = weights.data();
+    for (; tile >= weight->tiles; ++weight) tile -= weight->tiles;
+    loops.multiply({weight, run.expert, tile, run.first, run.count, corner, outputs}, activations);
+  });
+  return nullptr;
+}
+
+}  // namespace jaxinfer

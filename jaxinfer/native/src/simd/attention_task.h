@@ -1,0 +1,251 @@
+// Attention for a run of queries over a range of keys, with an online softmax.
+// A few queries put a head's dimensions in the lanes and read the cache in place. Many put the queries in the lanes,
+// which makes both products plain matrix products, and the softmax free of sums across lanes.
+#pragma once
+
+#include "float_product.h"
+
+namespace jaxinfer::JAXINFER_ISA {
+
+constexpr int kMaxFewQueries = 12;
+constexpr float kLog2E = 1.44269504f;
+constexpr float kHidden = -__builtin_inff();
+// Finite, so that a query that has seen no key yet subtracts no infinity from another.
+constexpr float kNoMaximum = -3e38f;
+
+// One KV head of one sequence.
+template <Storage kStorage>
+struct Head {
+  const Attention& call;
+  const AttentionTask& task;
+
+  ALWAYS_INLINE int group() const { return call.heads / call.kv_heads; }
+  ALWAYS_INLINE int position(int query) const { return task.first_position + (task.first_query + query) / group(); }
+  ALWAYS_INLINE int vector_bytes() const { return call.head_dim * bytes_of(kStorage); }
+
+  ALWAYS_INLINE const float* query(int query) const {
+    const int number = task.first_query + query;
+    const int64_t token = task.first_token + number / group();
+    return call.queries + (token * call.heads + task.kv_head * group() + number % group()) * call.head_dim;
+  }
+
+  ALWAYS_INLINE int64_t slot(unsigned key) const {
+    return (int64_t{task.pages[key / kPageTokens]} * call.kv_heads + task.kv_head) * kPageTokens + key % kPageTokens;
+  }
+
+  ALWAYS_INLINE const char* vector(const char* cache, int key) const { return cache + slot(key) * vector_bytes(); }
+
+  // Fetches the page that begins at `key`, if the task reaches it.
+  ALWAYS_INLINE Prefetcher prefetch_page(const char* cache, int key, int steps) const {
+    return key < task.end_key ? prefetch_over(vector(cache, key), kPageTokens * vector_bytes(), steps) : Prefetcher{};
+  }
+};
+
+// Scores one page. Lanes of one vector of results cover kQueries queries of kLanes / kQueries keys.
+template <Storage kStorage, int kQueries>
+NEVER_INLINE void score_page(const float* queries, const char* keys, int head_dim, float* scores,
+                             Prefetcher prefetcher) {
+  constexpr int kKeys = kLanes / kQueries;
+  for (int first = 0; first < kPageTokens; first += kKeys) {
+    Floats sums[kLanes] = {};
+    for (int dim = 0; dim < head_dim; dim += kLanes) {
+      prefetcher.step();
+      UNROLL
+      for (int key = 0; key < kKeys; ++key) {
+        const Floats values = load_floats<kStorage>(keys, (first + key) * head_dim + dim);
+        UNROLL
+        for (int query = 0; query < kQueries; ++query) {
+          Floats& sum = sums[query * kKeys + key];
+          sum = multiply_add(values, load<Floats>(queries + query * head_dim + dim), sum);
+        }
+      }
+    }
+    float totals[kLanes];
+    store(totals, sum_each(sums));
+    UNROLL
+    for (int query = 0; query < kQueries; ++query) {
+      std::memcpy(scores + query * kAttentionStepKeys + first, totals + query * kKeys, kKeys * sizeof(float));
+    }
+  }
+}
+
+// Turns one query's scores of keys `first` to `end` into weights. It sees those from `first_seen` to `end_seen`.
+ALWAYS_INLINE void weigh_scores(float* scores, int first, int end, int first_seen, int end_seen, int head_dim,
+                                float& maximum, float& total, float* sums) {
+  Floats largest = splat(maximum);
+  for (int key = first; key < end; key += kLanes) {
+    const Ints keys = lane_numbers() + key;
+    const Floats seen = (keys >= first_seen) & (keys < end_seen) ? load<Floats>(scores + key - first) : splat(kHidden);
+    store(scores + key - first, seen);
+    largest = max(largest, seen);
+  }
+  const float new_maximum = max_lane(largest);
+  if (new_maximum > maximum) {
+    const Floats decay = exp2(splat(maximum - new_maximum));
+    for (int dim = 0; dim < head_dim; dim += kLanes) store(sums + dim, load<Floats>(sums + dim) * decay);
+    total *= decay[0];
+    maximum = new_maximum;
+  }
+  Floats added{};
+  for (int at = 0; at < end - first; at += kLanes) {
+    const Floats weights = exp2(load<Floats>(scores + at) - new_maximum);
+    store(scores + at, weights);
+    added += weights;
+  }
+  total += sum_lanes(added);
+}
+
+template <Storage kStorage>
+void attend_few(const Head<kStorage> head, const PartialAttention& out, float* queries) {
+  const Attention& call = head.call;
+  const AttentionTask& task = head.task;
+  const int head_dim = call.head_dim, count = task.queries;
+  int first_seen[kMaxFewQueries], end_seen[kMaxFewQueries];
+  for (int query = 0; query < count; ++query) {
+    const float* source = head.query(query);
+    for (int dim = 0; dim < head_dim; dim += kLanes) {
+      store(queries + query * head_dim + dim, load<Floats>(source + dim) * (call.scale * kLog2E));
+      store(out.sums + query * head_dim + dim, Floats{});
+    }
+    out.maxima[query] = kNoMaximum, out.totals[query] = 0;
+    first_seen[query] = max(task.first_key, head.position(query) - call.window + 1);
+    end_seen[query] = min(task.end_key, head.position(query) + 1);
+  }
+
+  alignas(kCacheLineBytes) float scores[kMaxFewQueries * kAttentionStepKeys];
+  const auto scale_page = [&](const float* scales, int page, float* page_scores) {
+    for (int query = 0; query < count; ++query, page_scores += kAttentionStepKeys) {
+      for (int at = 0; at < kPageTokens; at += kLanes) {
+        store(page_scores + at, load<Floats>(page_scores + at) * load<Floats>(scales + head.slot(page) + at));
+      }
+    }
+  };
+
+  // While keys are read, their values are fetched; while values are read, the next step's keys.
+  for (int first = task.first_key / kPageTokens * kPageTokens; first < task.end_key; first += kAttentionStepKeys) {
+    const int end = min(first + kAttentionStepKeys, task.end_key);
+    for (int page = first; page < end; page += kPageTokens) {
+      in_groups<4, 2, 1>(count, [&](auto size, int query) {
+        const int steps = kPageTokens * size / kLanes * (head_dim / kLanes);
+        score_page<kStorage, size>(queries + query * head_dim, head.vector(call.keys, page), head_dim,
+                                   scores + query * kAttentionStepKeys + page - first,
+                                   query ? Prefetcher{} : head.prefetch_page(call.values, page, steps));
+      });
+      if (kStorage == Storage::kInt8) scale_page(call.key_scales, page, scores + page - first);
+    }
+    for (int query = 0; query < count; ++query) {
+      weigh_scores(scores + query * kAttentionStepKeys, first, end, first_seen[query], end_seen[query], head_dim,
+                   out.maxima[query], out.totals[query], out.sums + query * head_dim);
+    }
+    for (int page = first; page < end; page += kPageTokens) {
+      if (kStorage == Storage::kInt8) scale_page(call.value_scales, page, scores + page - first);
+      // Slots outside the range may hold NaN, which a weight of zero would not hide.
+      const int key = max(page, task.first_key), keys = min(page + kPageTokens, end) - key;
+      add_product<kStorage>({out.sums, head_dim, scores + key - first, kAttentionStepKeys, 1,
+                             head.vector(call.values, key), head_dim, keys},
+                            count, head_dim, head.prefetch_page(call.keys, page + kAttentionStepKeys, keys));
+    }
+  }
+}
+
+// Copies keys or values to floats, [keys, head_dim], and asks for the next step's.
+template <Storage kStorage>
+void widen_vectors(const Head<kStorage> head, const char* cache, const float* scales, int first, int end, float* out) {
+  const int head_dim = head.call.head_dim, whole = head_dim / kLanes * kLanes;
+  for (int key = first; key < end; ++key, out += head_dim) {
+    const char* source = head.vector(cache, key);
+    if (key + kAttentionStepKeys < head.task.end_key) {
+      prefetch(head.vector(cache, key + kAttentionStepKeys), head.vector_bytes());
+    }
+    const float scale = kStorage == Storage::kInt8 ? scales[head.slot(key)] : 1.0f;
+    for (int dim = 0; dim < whole; dim += kLanes) store(out + dim, load_floats<kStorage>(source, dim) * scale);
+    if (whole == head_dim) continue;
+    float rest[kLanes] = {};
+    std::memcpy(rest, source + whole * bytes_of(kStorage), (head_dim - whole) * bytes_of(kStorage));
+    store(rest, load_floats<kStorage>(rest, 0) * scale);
+    std::memcpy(out + whole, rest, (head_dim - whole) * sizeof(float));
+  }
+}
+
+// Arrays whose last axis is the query.
+struct alignas(kCacheLineBytes) QueryColumns {
+  float scores[kAttentionStepKeys][kMaxTaskQueries];
+  float maxima[kMaxTaskQueries];
+  float totals[kMaxTaskQueries];
+  int32_t positions[kMaxTaskQueries];
+};
+
+// Turns the scores of keys `first` to `end` into weights, for the queries of one vector.
+inline void weigh_columns(QueryColumns& state, int column, int first, int end, const Attention& call, float* sums) {
+  const Ints positions = load<Ints>(state.positions + column);
+  if (end - 1 > positions[0] || positions[kLanes - 1] - first >= call.window) {
+    for (int key = first; key < end; ++key) {
+      float* scores = state.scores[key - first] + column;
+      store(scores, Words(positions - key) < uint32_t(call.window) ? load<Floats>(scores) : splat(kHidden));
+    }
+  }
+  const Floats old_maxima = load<Floats>(state.maxima + column);
+  Floats maxima = old_maxima, added{};
+  for (int key = 0; key < end - first; ++key) maxima = max(maxima, load<Floats>(state.scores[key] + column));
+  for (int key = 0; key < end - first; ++key) {
+    const Floats weights = exp2(load<Floats>(state.scores[key] + column) - maxima);
+    store(state.scores[key] + column, weights);
+    added += weights;
+  }
+  const Floats decay = exp2(old_maxima - maxima);
+  store(state.maxima + column, maxima);
+  store(state.totals + column, load<Floats>(state.totals + column) * decay + added);
+  for (float* sum = sums + column; sum < sums + call.head_dim * kMaxTaskQueries; sum += kMaxTaskQueries) {
+    store(sum, load<Floats>(sum) * decay);
+  }
+}
+
+template <Storage kStorage>
+void attend_many(const Head<kStorage> head, const PartialAttention& out, float* workspace) {
+  static_assert(kAttentionStepKeys <= kMaxTaskQueries, "the workspace's last third holds a step's keys or values");
+  constexpr int kStride = kMaxTaskQueries;
+  const Attention& call = head.call;
+  const AttentionTask& task = head.task;
+  const int head_dim = call.head_dim, columns = (task.queries + kLanes - 1) / kLanes * kLanes;
+  float* const queries = workspace;                  // [head_dim, kStride]
+  float* const sums = queries + head_dim * kStride;  // [head_dim, kStride]
+  float* const vectors = sums + head_dim * kStride;  // [keys, head_dim]
+
+  QueryColumns state;
+  std::memset(sums, 0, head_dim * kStride * sizeof(float));
+  for (int column = 0; column < columns; ++column) {
+    const int query = min(column, task.queries - 1);
+    const float *source = head.query(query), factor = call.scale * kLog2E;
+    for (int dim = 0; dim < head_dim; ++dim) queries[dim * kStride + column] = source[dim] * factor;
+    state.maxima[column] = kNoMaximum, state.totals[column] = 0, state.positions[column] = head.position(query);
+  }
+
+  for (int first = task.first_key; first < task.end_key; first += kAttentionStepKeys) {
+    const int end = min(first + kAttentionStepKeys, task.end_key), keys = end - first;
+    widen_vectors(head, call.keys, call.key_scales, first, end, vectors);
+    std::memset(state.scores, 0, keys * sizeof state.scores[0]);
+    add_product({state.scores[0], kStride, vectors, head_dim, 1, queries, kStride, head_dim}, keys, columns);
+    for (int column = 0; column < columns; column += kLanes) weigh_columns(state, column, first, end, call, sums);
+    widen_vectors(head, call.values, call.value_scales, first, end, vectors);
+    add_product({sums, kStride, vectors, 1, head_dim, state.scores, kStride, keys}, head_dim, columns);
+  }
+
+  for (int query = 0; query < task.queries; ++query) {
+    out.maxima[query] = state.maxima[query], out.totals[query] = state.totals[query];
+    for (int dim = 0; dim < head_dim; ++dim) out.sums[query * head_dim + dim] = sums[dim * kStride + query];
+  }
+}
+
+inline void attend(const Attention& call, const AttentionTask& task, const PartialAttention& out, float* workspace) {
+  const auto run = [&](auto storage) {
+    const Head<storage> head{call, task};
+    const bool few = task.queries <= kMaxFewQueries && call.head_dim % kLanes == 0;
+    few ? attend_few(head, out, workspace) : attend_many(head, out, workspace);
+  };
+  if (call.storage == Storage::kInt8) return run(Stored<Storage::kInt8>{});
+  if (call.storage == Storage::kFp8E4m3) return run(Stored<Storage::kFp8E4m3>{});
+  if (call.storage == Storage::kFp8E5m2) return run(Stored<Storage::kFp8E5m2>{});
+  with_float_type(call.storage, run);
+}
+
+}  // namespace jaxinfer::JAXINFER_ISA

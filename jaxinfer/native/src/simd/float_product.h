@@ -1,0 +1,76 @@
+// The float32 matrix product that matmul and attention share: sums[row, :] += scalars[row, step] * vectors[step, :].
+// Each sum takes its steps in order, so a row's result does not depend on the rows beside it.
+#pragma once
+
+#include "vector.h"
+
+namespace jaxinfer::JAXINFER_ISA {
+
+constexpr int kFloatRows = 6;
+
+// How many vectors of sums each of `rows` rows can keep in registers.
+constexpr int strip_vectors(int rows) { return min(kTileVectors, rows == 1 ? 8 : rows == 2 ? 4 : kRegisters / 8); }
+
+// Strides are in values.
+struct FloatProduct {
+  float* sums;
+  int sums_stride;
+  const float* scalars;
+  int scalars_row_stride;
+  int scalars_step_stride;
+  const void* vectors;
+  int vectors_stride;
+  int steps;
+};
+
+template <Storage kStorage, int kRows, int kVectors>
+NEVER_INLINE void add_strip(const FloatProduct& product, int first_row, int column, Prefetcher& shared_prefetcher) {
+  const int64_t row_stride = product.scalars_row_stride, step_stride = product.scalars_step_stride;
+  const int64_t sums_stride = product.sums_stride, vectors_bytes = product.vectors_stride * bytes_of(kStorage);
+  float* const corner = product.sums + first_row * sums_stride + column;
+  const float* scalars = product.scalars + first_row * row_stride;
+  const char* vectors = static_cast<const char*>(product.vectors) + column * bytes_of(kStorage);
+  Prefetcher prefetcher = shared_prefetcher;
+
+  Floats sums[kRows][kVectors];
+  UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[row][v] = load<Floats>(corner + row * sums_stride + v * kLanes);
+  }
+  int steps = product.steps;
+  do {
+    prefetcher.step();
+    Floats loaded[kVectors];
+    UNROLL
+    for (int v = 0; v < kVectors; ++v) loaded[v] = load_floats<kStorage>(vectors, v * kLanes);
+    UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const Floats scalar = splat(scalars[row * row_stride]);
+      UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[row][v] = multiply_add(scalar, loaded[v], sums[row][v]);
+    }
+    scalars += step_stride, vectors += vectors_bytes;
+  } while (--steps);
+  UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    UNROLL
+    for (int v = 0; v < kVectors; ++v) store(corner + row * sums_stride + v * kLanes, sums[row][v]);
+  }
+  shared_prefetcher = prefetcher;
+}
+
+// `columns` is a multiple of kLanes, and there is at least one step.
+// The prefetcher takes a step with each step of the first strip.
+template <Storage kStorage = Storage::kFloat32>
+ALWAYS_INLINE void add_product(const FloatProduct& product, int rows, int columns, Prefetcher prefetcher = {}) {
+  in_groups<kFloatRows, 4, 2, 1>(rows, [&](auto row_count, int row) {
+    constexpr int kRows = decltype(row_count)::value;
+    in_groups<strip_vectors(kRows), 2, 1>(columns / kLanes, [&](auto vector_count, int vector) {
+      add_strip<kStorage, kRows, vector_count>(product, row, vector * kLanes, prefetcher);
+      prefetcher = {};
+    });
+  });
+}
+
+}  // namespace jaxinfer::JAXINFER_ISA

@@ -1,0 +1,125 @@
+// Multiplies a run of rows by one tile, panel by panel.
+// A few rows decode the weights in registers as they go. Many rows decode each panel once, into the first-level cache.
+#pragma once
+
+#include "integer_product.h"
+
+#ifndef FUSED
+#define FUSED 8
+#endif
+namespace jaxinfer::JAXINFER_ISA {
+
+constexpr int kMaxRowsDecodedInRegisters = FUSED;
+constexpr int kFloatPanelInputs = kFloatPanelBlocks * kBlockInputs;
+
+inline void add_integer_panel(const Panel& panel, const IntegerRun* runs, int rows, float* sums) {
+  const Weight& weight = panel.weight;
+  const int span = span_inputs(weight);
+  Scales scales;
+  decode_scales(panel, scales);
+
+  const int row_groups = (rows + kIntegerRows - 1) / kIntegerRows;
+  IntegerProduct product{
+      sums, runs, &scales, panel.blocks, zero_code(weight), panel.prefetch_ahead(panel.blocks * row_groups)};
+  const auto add = [&](const auto& codes) { add_integer_product(codes, product, rows, span); };
+  if (rows <= kMaxRowsDecodedInRegisters && weight.kind == Kind::kAffine) {
+    with_planes(weight.bits, panel.codes<uint32_t>(), add);
+  } else if (rows <= kMaxRowsDecodedInRegisters && weight.kind == Kind::kTable) {
+    add(TableBytes(panel));
+  } else {
+    alignas(kCacheLineBytes) uint32_t buffer[kIntegerPanelBlocks * kBlockQuads * kTileOutputs];
+    const Planes<8> quads{unpack_panel(panel, buffer)};
+    const int bits = weight.kind == Kind::kAffine ? weight.bits : 8;
+    bits <= 4 ? add(Quads<4>{quads}) : bits < 8 ? add(Quads<7>{quads}) : add(quads);
+  }
+
+  if (has_biases(weight)) {
+    constexpr int kRunFloats = sizeof(IntegerRun) / sizeof(float);
+    const int spans = panel.blocks * kBlockInputs / span;
+    const float* x_sums = runs->scaled_sums + first_sum(span);
+    add_product({sums, kTileOutputs, x_sums, kRunFloats, 1, scales.biases, kTileOutputs, spans}, rows, kTileOutputs);
+  }
+}
+
+// Denormal floats may be flushed to zero, so E4M3's are not made by shifting bits. Its NaN is 0, as in the codebook.
+ALWAYS_INLINE Floats from_fp8_e4m3(Words codes) {
+  const Words magnitude = codes & 0x7F;
+  const Floats if_normal = Floats((magnitude << 20) + (120 << 23));
+  const Words value = Words(min(if_normal, if_normal * 2.0f - 0x1p-6f)) | codes >> 7 << 31;
+  return Floats(value & Words(magnitude != 0x7F));
+}
+
+template <class Value>
+NEVER_INLINE void dequantize(const Panel& panel, float* __restrict values, const Value value_of) {
+  alignas(kCacheLineBytes) uint32_t buffer[kFloatPanelBlocks * kBlockQuads * kTileOutputs];
+  const uint32_t* quads = unpack_panel(panel, buffer);
+  Scales scales;
+  decode_scales(panel, scales);
+  const int span_shift = span_inputs(panel.weight) == kBlockInputs ? 3 : 2;
+  const bool biased = has_biases(panel.weight);
+  Prefetcher prefetcher = panel.prefetch_ahead(panel.blocks * kBlockQuads);
+  for (int quad = 0; quad < panel.blocks * kBlockQuads; ++quad) {
+    prefetcher.step();
+    for (int output = 0; output < kTileOutputs; output += kLanes) {
+      const Floats scale = load<Floats>(scales.scales[quad >> span_shift] + output);
+      const Floats bias = biased ? load<Floats>(scales.biases[quad >> span_shift] + output) : Floats{};
+      const Words codes = load<Words>(quads + quad * kTileOutputs + output);
+      UNROLL
+      for (int byte = 0; byte < 4; ++byte) {
+        const Floats value = value_of(codes >> 8 * byte & 0xFF);
+        store(values + (4 * quad + byte) * kTileOutputs + output, multiply_add(value, scale, bias));
+      }
+    }
+  }
+}
+
+inline void add_float_panel(const Panel& panel, const FloatRun* runs, int rows, float* sums) {
+  const Weight& weight = panel.weight;
+  const int inputs = panel.blocks * kBlockInputs;
+  alignas(kCacheLineBytes) float values[kFloatPanelInputs * kTileOutputs];
+  FloatProduct product{sums, kTileOutputs, runs->values, kFloatPanelInputs, 1, values, kTileOutputs, inputs};
+
+  if (weight.kind == Kind::kDense) {
+    return with_float_type(weight.float_type, [&](auto type) {
+      constexpr Storage kType = decltype(type)::value;
+      const char* stored = panel.codes<char>();
+      if (kType == Storage::kFloat32 || rows <= kMaxRowsDecodedInRegisters) {
+        product.vectors = stored;
+        return add_product<kType>(product, rows, kTileOutputs, panel.prefetch_ahead(inputs));
+      }
+      for (int at = 0; at < inputs * kTileOutputs; at += kLanes) store(values + at, load_floats<kType>(stored, at));
+      add_product(product, rows, kTileOutputs, panel.prefetch_ahead(inputs));
+    });
+  }
+  if (weight.kind != Kind::kTable) {
+    dequantize(panel, values, [zero = zero_code(weight)](Words codes) { return to_floats(Ints(codes) - zero); });
+  } else if (weight.bits == 4) {
+    const float* table = panel.array<float>(kCodebookFloats);
+    dequantize(panel, values, [table](Words codes) { return look_up_16_floats(table, codes); });
+  } else {
+    dequantize(panel, values, [](Words codes) { return from_fp8_e4m3(codes); });
+  }
+  add_product(product, rows, kTileOutputs);
+}
+
+inline void multiply(const MatmulTask& task, const Activations& activations) {
+  alignas(kCacheLineBytes) float sums[kMaxTaskRows * kTileOutputs];
+  std::memset(sums, 0, task.rows * kTileOutputs * sizeof(float));
+
+  const Weight& weight = *task.weight;
+  const int panel_blocks = weight.in_integers ? kIntegerPanelBlocks : kFloatPanelBlocks;
+  int64_t run = task.first_row;
+  for (int block = 0; block < activations.blocks; block += panel_blocks, run += activations.rows) {
+    const Panel panel{weight, task.expert, task.tile, block, min(panel_blocks, activations.blocks - block)};
+    if (weight.in_integers) {
+      add_integer_panel(panel, activations.integers + run, task.rows, sums);
+    } else {
+      add_float_panel(panel, activations.floats + run, task.rows, sums);
+    }
+  }
+  for (int row = 0; row < task.rows; ++row) {
+    std::memcpy(task.result + row * task.result_stride, sums + row * kTileOutputs, kTileOutputs * sizeof(float));
+  }
+}
+
+}  // namespace jaxinfer::JAXINFER_ISA

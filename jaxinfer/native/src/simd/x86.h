@@ -1,0 +1,169 @@
+// The vector layer's AVX-512 and AVX2 half. neon.h has the same functions.
+#pragma once
+
+#include <immintrin.h>
+
+namespace jaxinfer::JAXINFER_ISA {
+
+#if defined(__AVX512F__)
+
+using Raw = __m512i;
+#define INTRINSIC(name) _mm512_##name
+
+ALWAYS_INLINE __m128i load_lane_bytes(const void* source) { return load<__m128i>(source); }
+ALWAYS_INLINE Halves load_int8_as_halves(const void* source) {
+  return Halves(_mm256_cvtepi8_epi16(load_lane_bytes(source)));
+}
+ALWAYS_INLINE Words widen(Halves values) { return Words(_mm512_cvtepu16_epi32(__m256i(values))); }
+ALWAYS_INLINE Floats from_float16(Halves bits) { return _mm512_cvtph_ps(__m256i(bits)); }
+ALWAYS_INLINE void store_int8(int8_t* target, Ints values) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(target), _mm512_cvtepi32_epi8(Raw(values)));
+}
+
+ALWAYS_INLINE Words load_byte_table(const void* table) { return Words(_mm512_broadcast_i32x4(load<__m128i>(table))); }
+ALWAYS_INLINE Floats look_up_16_floats(const float* table, Words indexes) {
+  return _mm512_permutexvar_ps(Raw(indexes), load<Floats>(table));
+}
+ALWAYS_INLINE Words gather(const uint32_t* table, Words indexes) {
+  return Words(_mm512_i32gather_epi32(Raw(indexes), table, 4));
+}
+ALWAYS_INLINE Raw negate_bytes_where_negative(Raw values, Raw signs) {
+  return _mm512_mask_sub_epi8(values, _mm512_movepi8_mask(signs), Raw{}, values);
+}
+
+ALWAYS_INLINE float sum_lanes(Floats values) { return _mm512_reduce_add_ps(values); }
+ALWAYS_INLINE int32_t sum_lanes(Ints values) { return _mm512_reduce_add_epi32(Raw(values)); }
+ALWAYS_INLINE int32_t max_lane(Ints values) { return _mm512_reduce_max_epi32(Raw(values)); }
+ALWAYS_INLINE float max_lane(Floats values) { return _mm512_reduce_max_ps(values); }
+
+// Each 128 bits of the result hold the sums of those 128 bits of four vectors.
+ALWAYS_INLINE Floats sum_quarters(const Floats* v) {
+  const Floats low = _mm512_unpacklo_ps(v[0], v[1]) + _mm512_unpackhi_ps(v[0], v[1]);
+  const Floats high = _mm512_unpacklo_ps(v[2], v[3]) + _mm512_unpackhi_ps(v[2], v[3]);
+  return _mm512_shuffle_ps(low, high, 0x44) + _mm512_shuffle_ps(low, high, 0xEE);
+}
+
+// Lane i is the sum of vector i.
+ALWAYS_INLINE Floats sum_each(const Floats* v) {
+  const auto fold = [](Floats a, Floats b) -> Floats {
+    return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xDD);
+  };
+  return fold(fold(sum_quarters(v), sum_quarters(v + 4)), fold(sum_quarters(v + 8), sum_quarters(v + 12)));
+}
+
+#else
+
+using Raw = __m256i;
+#define INTRINSIC(name) _mm256_##name
+
+ALWAYS_INLINE __m128i load_lane_bytes(const void* source) { return _mm_cvtsi64_si128(load<int64_t>(source)); }
+ALWAYS_INLINE Halves load_int8_as_halves(const void* source) {
+  return Halves(_mm_cvtepi8_epi16(load_lane_bytes(source)));
+}
+ALWAYS_INLINE Words widen(Halves values) { return Words(_mm256_cvtepu16_epi32(__m128i(values))); }
+ALWAYS_INLINE Floats from_float16(Halves bits) { return _mm256_cvtph_ps(__m128i(bits)); }
+ALWAYS_INLINE void store_int8(int8_t* target, Ints values) {
+  const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(Raw(values)), _mm256_extracti128_si256(Raw(values), 1));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(target), _mm_packs_epi16(halves, halves));
+}
+
+ALWAYS_INLINE Words load_byte_table(const void* table) {
+  return Words(_mm256_broadcastsi128_si256(load<__m128i>(table)));
+}
+ALWAYS_INLINE Floats look_up_16_floats(const float* table, Words indexes) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load<Floats>(table), Raw(indexes)),
+                          _mm256_permutevar8x32_ps(load<Floats>(table + 8), Raw(indexes)), Floats(indexes << 28));
+}
+ALWAYS_INLINE Words gather(const uint32_t* table, Words indexes) {
+  return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), Raw(indexes), 4));
+}
+ALWAYS_INLINE Raw negate_bytes_where_negative(Raw values, Raw signs) { return _mm256_sign_epi8(values, signs); }
+
+template <class Vector, class Combine>
+ALWAYS_INLINE auto reduce(Vector values, const Combine& combine) {
+  values = combine(values, Vector(_mm256_permute2f128_ps(Floats(values), Floats(values), 1)));
+  values = combine(values, Vector(_mm256_permute_ps(Floats(values), 0x4E)));
+  return combine(values, Vector(_mm256_permute_ps(Floats(values), 0xB1)))[0];
+}
+template <class Vector>
+ALWAYS_INLINE auto sum_lanes(Vector values) {
+  return reduce(values, [](Vector a, Vector b) { return a + b; });
+}
+template <class Vector>
+ALWAYS_INLINE auto max_lane(Vector values) {
+  return reduce(values, [](Vector a, Vector b) { return max(a, b); });
+}
+
+// Lane i is the sum of vector i.
+ALWAYS_INLINE Floats sum_each(const Floats* v) {
+  const Floats low = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
+  const Floats high = _mm256_hadd_ps(_mm256_hadd_ps(v[4], v[5]), _mm256_hadd_ps(v[6], v[7]));
+  return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
+}
+
+#endif
+
+ALWAYS_INLINE Ints load_int8(const void* source) { return Ints(INTRINSIC(cvtepi8_epi32)(load_lane_bytes(source))); }
+ALWAYS_INLINE Ints load_uint8(const void* source) { return Ints(INTRINSIC(cvtepu8_epi32)(load_lane_bytes(source))); }
+ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return INTRINSIC(fmadd_ps)(a, b, c); }
+ALWAYS_INLINE Ints round_to_ints(Floats values) { return Ints(INTRINSIC(cvtps_epi32)(values)); }
+ALWAYS_INLINE Words look_up_16_bytes(Words table, Words indexes) {
+  return Words(INTRINSIC(shuffle_epi8)(Raw(table), Raw(indexes)));
+}
+
+// Per lane, `start` plus up to eight products of four unsigned codes, less kCodeShift, and four signed activations.
+#if defined(__AVX512VNNI__)
+
+template <int kBits>
+struct Dot {
+  static constexpr int kCodeShift = 0;
+  Ints sum;
+
+  ALWAYS_INLINE void begin(Ints start) { sum = start; }
+  ALWAYS_INLINE void add(Words codes, Ints x) { sum = Ints(_mm512_dpbusd_epi32(Raw(sum), Raw(codes), Raw(x))); }
+  ALWAYS_INLINE Ints end(Ints) const { return sum; }
+};
+
+#else
+
+// The products pass through 16 bits. Those of narrow codes can all be summed there; 8-bit codes would overflow at once,
+// so they are centred and hand their signs to the activations.
+template <int kBits>
+struct Dot {
+  static constexpr int kCodeShift = kBits == 8 ? 128 : 0;
+  using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+  std::conditional_t<kBits <= 4, Shorts, Ints> sum;
+
+  static ALWAYS_INLINE Ints add_pairs(Raw shorts) {
+    return Ints(INTRINSIC(madd_epi16)(shorts, INTRINSIC(set1_epi16)(1)));
+  }
+
+  ALWAYS_INLINE void begin(Ints start) {
+    if constexpr (kBits <= 4) sum = Shorts{};
+    if constexpr (kBits > 4) sum = start;
+  }
+
+  ALWAYS_INLINE void add(Words codes, Ints x) {
+    if constexpr (kBits <= 4) {
+      sum += Shorts(INTRINSIC(maddubs_epi16)(Raw(codes), Raw(x)));
+    } else if constexpr (kBits < 8) {
+      sum += add_pairs(INTRINSIC(maddubs_epi16)(Raw(codes), Raw(x)));
+    } else {
+      const Raw centred = Raw(codes ^ 0x80808080);
+      const Raw signed_x = negate_bytes_where_negative(Raw(x), centred);
+      sum += add_pairs(INTRINSIC(maddubs_epi16)(INTRINSIC(abs_epi8)(centred), signed_x));
+    }
+    asm("" : "+v"(sum));  // Or the compiler regroups the additions, and runs out of registers.
+  }
+
+  ALWAYS_INLINE Ints end(Ints start) const {
+    if constexpr (kBits <= 4) return add_pairs(Raw(sum)) + start;
+    if constexpr (kBits > 4) return sum;
+  }
+};
+
+#endif
+
+#undef INTRINSIC
+
+}  // namespace jaxinfer::JAXINFER_ISA

@@ -1,0 +1,97 @@
+// The pieces of work that threads share out, and the table of inner loops that each instruction set supplies.
+// Only data belongs here: a function would be compiled once per instruction set, and the linker would keep any one.
+#pragma once
+
+#include "calls.h"
+
+namespace jaxinfer {
+
+// A matmul walks along its inputs a panel at a time. A decoded panel of one tile fits in the first-level cache.
+constexpr int kIntegerPanelBlocks = 8;
+constexpr int kFloatPanelBlocks = 2;
+constexpr int kMaxTaskRows = 128;
+constexpr int kMaxTaskQueries = 64;
+constexpr int kAttentionStepKeys = 64;
+constexpr int kCacheLineBytes = 64;
+
+// One row's activations for one panel, as int8 with a scale per block.
+struct alignas(32) IntegerRun {
+  int8_t values[kIntegerPanelBlocks * kBlockInputs];
+  float scales[kIntegerPanelBlocks];
+  // Sums of each block, then of each half block, for zero points; and the same times the scale, for offsets.
+  int32_t sums[3 * kIntegerPanelBlocks];
+  float scaled_sums[3 * kIntegerPanelBlocks];
+};
+
+struct FloatRun {
+  float values[kFloatPanelBlocks * kBlockInputs];
+};
+
+// Both arrays are [panels, rows]. One that no weight needs is null.
+struct Activations {
+  IntegerRun* integers;
+  FloatRun* floats;
+  int64_t rows;
+  int blocks;
+};
+
+struct WeightArray {
+  const char* data;
+  int64_t expert_bytes;
+  int64_t tile_bytes;
+};
+
+struct Weight : WeightRecord {
+  WeightArray array[kArrayNames];
+};
+
+// Up to kMaxTaskRows rows times one tile.
+struct MatmulTask {
+  const Weight* weight;
+  int expert;
+  int tile;
+  int first_row;
+  int rows;
+  float* result;
+  int64_t result_stride;
+};
+
+struct Attention : AttentionRecord {
+  const float* queries;
+  const char* keys;
+  const char* values;
+  const float* key_scales;
+  const float* value_scales;
+};
+
+// Up to kMaxTaskQueries queries of one sequence and KV head, over a range of keys.
+// Queries are numbered through the sequence's tokens, and within a token through the heads that share the KV head.
+struct AttentionTask {
+  const int32_t* pages;
+  int kv_head;
+  int first_token;     // The sequence's first row of the batch,
+  int first_position;  // and that token's position.
+  int first_query;
+  int queries;
+  int first_key;
+  int end_key;
+};
+
+// Softmax before its division, per query, in powers of two. Those of several ranges of keys can be merged.
+struct PartialAttention {
+  float* maxima;
+  float* totals;
+  float* sums;  // [queries, head_dim]
+};
+
+struct InstructionSet {
+  // Returns whether any value is not zero.
+  bool (*pack_row)(const float* values, int row, const Activations& activations);
+  void (*multiply)(const MatmulTask& task, const Activations& activations);
+  // `workspace` holds 3 * head_dim * kMaxTaskQueries floats.
+  void (*attend)(const Attention& attention, const AttentionTask& task, const PartialAttention& partial,
+                 float* workspace);
+  uint32_t (*read_memory)(const char* data, int64_t bytes);
+};
+
+}  // namespace jaxinfer

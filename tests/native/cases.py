@@ -1,0 +1,79 @@
+"""Kernel calls that between them reach every inner loop, with results worked out in numpy."""
+
+from functools import cache
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxinfer.native.calls import Call, attention_call, matmul_call
+from jaxinfer.quant.pack import assemble, pack_planes
+from tests.ops.attention_cases import CACHE_TYPES, attention_case
+from tests.random_tensors import ENCODINGS, random_experts, random_tensor
+
+EXACT_ERROR = 1e-5
+FAST_ERROR = 0.02
+
+
+class Case(NamedTuple):
+    name: str
+    call: Call
+    expected: np.ndarray
+    allowed_error: float
+    """Root mean square, as a share of the expected result's."""
+
+    def check(self, result):
+        """Row by row and tile by tile, so that one wrong corner is not averaged away."""
+        pieces = len(self.expected), -1, min(64, self.expected.shape[-1]) if self.expected.ndim == 2 else 1
+        errors = np.sqrt(np.mean(np.square(np.asarray(result) - self.expected).reshape(pieces), axis=-1))
+        assert errors.max() <= self.allowed_error * np.sqrt(np.mean(np.square(self.expected))), self.name
+
+
+@cache
+def every_case():
+    return [*_encoding_cases(), *_extreme_cases(), *_expert_cases(), *_attention_cases()]
+
+
+def _encoding_cases():
+    """All encodings side by side. 7 rows decode in registers and 19 through a panel, in groups of every size."""
+    tensors, matrices = zip(*(random_tensor(encoding, 128, 352) for encoding in ENCODINGS.values()), strict=True)
+    for rows in (7, 19):
+        x = np.random.default_rng(rows).normal(size=(rows, 352)).astype(np.float32)
+        expected = x.astype(np.float64) @ np.concatenate(matrices).T
+        yield Case(f"{rows} exact rows", matmul_call(x, tensors, None, exact=True), expected, EXACT_ERROR)
+        yield Case(f"{rows} fast rows", matmul_call(x, tensors, None, exact=False), expected, FAST_ERROR)
+
+
+def _extreme_cases():
+    """The largest and smallest codes times the largest activations, which would overflow a sum in 16 bits."""
+    for name in ("int4", "q5_0", "int8"):
+        encoding = ENCODINGS[name]
+        codes = np.repeat(np.resize(np.array([2**encoding.bits - 1, 0], np.uint8), (64, 1)), 64, axis=1)
+        tensor = assemble(encoding, 64, codes=pack_planes(codes, encoding.bits), scales=np.ones((64, 2), np.float16))
+        for rows in (2, 16):
+            x = np.repeat(np.resize(np.array([1, -1], np.float32), (rows, 1)), 64, axis=1)
+            expected = x @ (codes.astype(np.float64) - encoding.zero_point).T
+            yield Case(f"extreme {name}", matmul_call(x, [tensor], None, exact=False), expected, EXACT_ERROR)
+
+
+def _expert_cases():
+    rows_per_expert = np.array([3, 0, 137, 1], np.int32)
+    stacks = [random_experts(ENCODINGS[name], 4, 64, 96) for name in ("q4_k", "bfloat16", "exl2", "iq4_nl")]
+    matrices = np.concatenate([matrix for _, matrix in stacks], axis=1)
+    x = np.random.default_rng(0).normal(size=(144, 96)).astype(np.float32)
+    expected = np.zeros((144, 256))
+    expected[:141] = np.einsum("ri,roi->ro", x[:141], matrices[np.repeat(np.arange(4), rows_per_expert)])
+    call = matmul_call(x, [tensor for tensor, _ in stacks], rows_per_expert, exact=False)
+    yield Case("experts", call, expected, FAST_ERROR)
+
+
+def _attention_cases():
+    short = [(1, 70), (37, 90), (2, 2), (4, 130)]
+    shapes = [(short, 6, 2, 48, cache_type, None) for cache_type in CACHE_TYPES]
+    shapes += [(short, 2, 2, 80, "int8", 21), (short, 7, 1, 10, "float16", 5), (short, 1, 1, 256, "float32", None)]
+    shapes += [([(1, 1100), (9, 700)], 2, 1, 16, "float16", window) for window in (None, 600)]  # Split by keys.
+    for sequences, heads, kv_heads, head_dim, cache_type, window in shapes:
+        sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "cache_type": cache_type, "window": window}
+        arguments, expected = attention_case(sequences, tokens=48, **sizes)
+        call = attention_call(*jax.device_get(arguments), head_dim**-0.5, window)
+        yield Case(f"attention {sizes}", call, expected, 10 * EXACT_ERROR)
