@@ -1,0 +1,58 @@
+import json
+
+import numpy as np
+import pytest
+
+from jaxinfer.formats.converted import write_converted
+from jaxinfer.formats.gguf.architectures import ARCHITECTURES as SUPPORTED
+from jaxinfer.models.description import describe_model
+from jaxinfer.options import EngineOptions
+from tests.formats.gguf.fixtures import ARCHITECTURES, logprobs_of, open_path, quantized_fixture
+
+QUANTIZED = [
+    "gguf-llama-q4_0",
+    "gguf-llama-q8_0",
+    "gguf-llama-q4_k_m",
+    "gguf-llama-q5_1-split2",
+    "gguf-llama-mixed-k",
+    "gguf-llama-mixed-iq",
+    "gguf-llama3-q6_k",
+    "gguf-qwen2-q5_k_m",
+    "gguf-mixtral-iq3_xs-split5",
+    "gguf-command-r-q4_k_m",
+]
+UNQUANTIZED = sorted(path.stem for path in ARCHITECTURES.glob("*.gguf"))
+
+
+def slow_but(names, *quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+def assert_expected_logprobs(model, expected_file, **options):
+    expected = json.loads(expected_file.read_text())
+    np.testing.assert_allclose(logprobs_of(model, expected["ids"], **options), expected["logprobs"], atol=0.01)
+
+
+@pytest.mark.parametrize("name", slow_but(QUANTIZED, "gguf-mixtral-iq3_xs-split5"))
+@pytest.mark.parametrize("devices", slow_but([1, 2], 1))
+def test_a_quantized_file_gives_its_expected_log_probabilities(name, devices):
+    folder = quantized_fixture(name)
+    assert_expected_logprobs(folder, folder / "expected.json", tensor_parallel_size=devices)
+
+
+@pytest.mark.parametrize("name", slow_but(UNQUANTIZED, "llama-fused-biases", "gemma3"))
+def test_a_file_from_llama_cpps_converter_matches_the_original_in_transformers(name):
+    assert_expected_logprobs(ARCHITECTURES / f"{name}.gguf", ARCHITECTURES / f"{name}.json")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_a_converted_copy_gives_the_same_on_two_devices(tmp_path, split):
+    folder = quantized_fixture("gguf-mixtral-iq3_xs-split5")
+    write_converted(open_path(folder), tmp_path / "out")
+    assert_expected_logprobs(tmp_path / "out", folder / "expected.json", **{split: 2})
+
+
+def test_every_architecture_has_a_file_whose_tensors_agree_with_its_config():
+    descriptions = [describe_model(open_path(ARCHITECTURES / f"{name}.gguf"), EngineOptions()) for name in UNQUANTIZED]
+    assert len({description.config.model_type for description in descriptions}) == len(SUPPORTED)
