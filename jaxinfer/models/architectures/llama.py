@@ -1,0 +1,47 @@
+"""Llama, and the pre-norm decoder that most later architectures keep."""
+
+from collections.abc import Callable
+
+from jaxinfer.models.attention import Attention
+from jaxinfer.models.blocks import AttentionBlock, Embedding, FeedForwardBlock, HalfBlock, Head
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.decoder import Architecture, Decoder
+from jaxinfer.models.feed_forward import Experts, GatedMLP, gated_mlp
+from jaxinfer.models.layers import Norm, norm_scale
+from jaxinfer.models.rope import read_rope
+
+
+def rms_norm(config: ModelConfig, scope: str, width: int | None = None) -> Norm:
+    return Norm(norm_scale(scope, width or config.hidden_size), config.fields.number("rms_norm_eps", 1e-6))
+
+
+def pre_norm_decoder(
+    config: ModelConfig,
+    attention: Callable[[str, int], Attention],
+    feed_forward: Callable[[str, int], GatedMLP | Experts],
+) -> Decoder:
+    """Each half of a layer is made from its scope and the layer's index."""
+
+    def layer(index: int) -> list[HalfBlock]:
+        scope = f"model.layers.{index}"
+        return [
+            AttentionBlock(rms_norm(config, f"{scope}.input_layernorm"), attention(f"{scope}.self_attn", index)),
+            FeedForwardBlock(
+                rms_norm(config, f"{scope}.post_attention_layernorm"), feed_forward(f"{scope}.mlp", index)
+            ),
+        ]
+
+    layers = [layer(index) for index in range(config.layer_count)]
+    return Decoder(Embedding(config), layers, Head(config, rms_norm(config, "model.norm")))
+
+
+def build(config: ModelConfig) -> Decoder:
+    rope, bias = read_rope(config), config.fields.switch("attention_bias")
+    return pre_norm_decoder(
+        config,
+        lambda scope, _: Attention(config, scope, rope, qkv_bias=bias, output_bias=bias),
+        lambda scope, _: gated_mlp(config, scope, bias=config.fields.switch("mlp_bias")),
+    )
+
+
+LLAMA = Architecture(build, {"max_position_embeddings": 2048})

@@ -1,0 +1,76 @@
+"""The layers that hold weights: projections and norms."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jaxinfer.models.sharding import split_of
+from jaxinfer.models.weights import Axis, Matrix, Vector, bias_of
+from jaxinfer.ops.sharded import Ops, Routing
+
+
+class UsesOps(nnx.Module):
+    """A module that calls kernels. `bind` says which, and on what devices."""
+
+    ops: Ops
+
+
+def bind(module: nnx.Module, ops: Ops) -> None:
+    for _, inner in nnx.iter_modules(module):
+        if isinstance(inner, UsesOps):
+            inner.ops = ops
+
+
+class Expand(UsesOps):
+    """Projections of one input, out of the hidden state."""
+
+    def __init__(self, weights: Sequence[Matrix], *, bias: bool = False) -> None:
+        self.split = split_of(weights[0])
+        self.weights = nnx.Param(tuple(weights))
+        self.biases = nnx.Param(tuple(map(bias_of, weights)) if bias else ())
+
+    def __call__(
+        self, x: Float[Array, "rows hidden"], routing: Routing | None = None, out_dtype: DTypeLike | None = None
+    ) -> list[Array]:
+        results = self.ops.expand(x, self.weights.get_value(), self.split, out_dtype or x.dtype, routing)
+        if biases := self.biases.get_value():
+            return [(y + bias).astype(y.dtype) for y, bias in zip(results, biases, strict=True)]
+        return results
+
+
+class Contract(UsesOps):
+    """A projection back into the hidden state."""
+
+    def __init__(self, weight: Matrix, *, bias: bool = False) -> None:
+        self.outputs = weight.outputs.size
+        self.weight = nnx.Param(weight)
+        self.bias = nnx.Param(bias_of(weight) if bias else None)
+
+    def __call__(self, x: Float[Array, "rows inputs"], routing: Routing | None = None) -> Float[Array, "tokens hidden"]:
+        y = self.ops.contract(x, self.weight.get_value(), routing)[:, : self.outputs]
+        bias = self.bias.get_value()
+        return y if bias is None else (y + bias).astype(y.dtype)
+
+
+class Norm(nnx.Module):
+    """RMSNorm over the last axis, or LayerNorm without a bias if `centered`."""
+
+    def __init__(self, scale: Vector, epsilon: float, *, centered: bool = False, scale_offset: float = 0.0) -> None:
+        self.scale = nnx.Param(scale)
+        self.epsilon, self.centered, self.scale_offset = epsilon, centered, scale_offset
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        wide = x.astype(jnp.float32)
+        if self.centered:
+            wide -= wide.mean(axis=-1, keepdims=True)
+        wide *= jax.lax.rsqrt(jnp.square(wide).mean(axis=-1, keepdims=True) + self.epsilon)
+        scale = self.scale.get_value().reshape(-1, x.shape[-1])  # One row, or one per head.
+        return (wide * (scale + self.scale_offset if self.scale_offset else scale)).astype(x.dtype)
+
+
+def norm_scale(scope: str, width: int) -> Vector:
+    return Vector(f"{scope}.weight", Axis("whole", width))

@@ -1,0 +1,60 @@
+"""Placeholders that say which checkpoint tensor a weight is. A model is built from these, then loaded."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+
+class Axis(NamedTuple):
+    """A logical axis; `sharding.py` says how each is divided among devices."""
+
+    name: Literal["hidden", "heads", "kv_heads", "inner", "vocab", "whole"]
+    size: int
+
+
+@dataclass(frozen=True)
+class Matrix:
+    sources: tuple[str, ...]
+    """One tensor's name, or one per expert."""
+    outputs: Axis
+    inputs: Axis
+    stacked: bool = False
+    first_row: int = 0
+    source_rows: int | None = None
+    """With `first_row`, for a matrix that is only some rows of a fused tensor."""
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys(self.sources, (self.source_rows or self.outputs.size, self.inputs.size))
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A norm's scale or a bias. It loads flat, in float32."""
+
+    source: str
+    axis: Axis
+    stored_shape: tuple[int, ...] | None = None
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {self.source: self.stored_shape or (self.axis.size,)}
+
+
+Weight = Matrix | Vector
+
+
+def matrix(scope: str, outputs: Axis, inputs: Axis) -> Matrix:
+    return Matrix((f"{scope}.weight",), outputs, inputs)
+
+
+def fused_matrices(scope: str, outputs: list[Axis], inputs: Axis) -> list[Matrix]:
+    """The matrices that one tensor holds, one after another."""
+    sizes = [axis.size for axis in outputs]
+    return [
+        Matrix((f"{scope}.weight",), axis, inputs, first_row=sum(sizes[:index]), source_rows=sum(sizes))
+        for index, axis in enumerate(outputs)
+    ]
+
+
+def bias_of(weight: Matrix) -> Vector:
+    return Vector(weight.sources[0].removesuffix("weight") + "bias", weight.outputs)

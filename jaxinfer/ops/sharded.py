@@ -1,0 +1,167 @@
+"""Runs the kernels on each device of a mesh, with the collectives that join their results."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxinfer.ops.contract import Kernels
+from jaxinfer.quant.decode import take_rows
+from jaxinfer.quant.encoding import BLOCK_INPUTS, UNTILED_ARRAYS
+from jaxinfer.quant.kv import KVPages, write_pages
+from jaxinfer.quant.tensor import QuantizedTensor
+
+Split = Literal["output", "input"] | None
+"""Which axis of a matrix is divided among the devices."""
+
+
+class Batch(NamedTuple):
+    """A step's tokens as the layers of one cache window see them. `Kernels.paged_attention` defines the last three."""
+
+    positions: Int[Array, " tokens"]
+    slots: Int[Array, " tokens"]
+    page_table: Int[Array, "sequences max_pages"]
+    query_starts: Int[Array, " sequences_plus_1"]
+    context_lengths: Int[Array, " sequences"]
+
+
+class Routing(NamedTuple):
+    """A row per token and chosen expert, sorted by expert."""
+
+    rows_per_expert: Int[Array, " experts"]
+    rows: Int[Array, "tokens chosen"]
+    shares: Float[Array, "tokens chosen"]
+
+
+def sharded_dimension(array_name: str, split: Split) -> int | None:
+    """Which dimension of a packed array is divided, counted from the end."""
+    if split is None or array_name in UNTILED_ARRAYS:
+        return None
+    return -3 if split == "output" else -2
+
+
+@dataclass(frozen=True)
+class Ops:
+    """Activations are whole on every device, except along a divided axis, where they are the devices' padded shares."""
+
+    kernels: Kernels
+    mesh: Mesh
+    axis: str
+
+    @property
+    def devices(self) -> int:
+        return self.mesh.shape[self.axis]
+
+    def partition(self, rank: int, dimension: int | None) -> P:
+        return P() if dimension is None else P(*[None] * (dimension % rank), self.axis)
+
+    def expand(
+        self,
+        x: Float[Array, "rows inputs"],
+        weights: Sequence[QuantizedTensor],
+        split: Split,
+        out_dtype: DTypeLike,
+        routing: Routing | None,
+    ) -> list[Array]:
+        """Whole activations times each weight. The results stay divided if the weights are."""
+
+        def local(x: Array, weights: Sequence[QuantizedTensor], routing: Routing | None) -> list[Array]:
+            return self._multiply(x, weights, out_dtype, routing)
+
+        result = P(None, self.axis) if split else P()
+        specs = [self._tensor_partition(weight, split) for weight in weights]
+        return self._on_each(local, (P(), specs, P()), result)(x, list(weights), routing)
+
+    def contract(
+        self, x: Float[Array, "rows inputs"], weight: QuantizedTensor, routing: Routing | None
+    ) -> Float[Array, "tokens padded_outputs"]:
+        """Divided activations times a weight, summed over each token's experts, and whole on every device."""
+        gathers = weight.encoding.permuted  # Such a weight is divided by outputs instead: see `shard_matrix`.
+
+        def local(x: Array, weight: QuantizedTensor, routing: Routing | None) -> Array:
+            y = self._multiply(self._gather(x) if gathers else x, [weight], x.dtype, routing)[0]
+            if routing is not None:  # Before the collective, which then moves one row per token.
+                y = sum(
+                    y[rows] * shares[:, None] for rows, shares in zip(routing.rows.T, routing.shares.T, strict=True)
+                )
+                y = y.astype(x.dtype)
+            return self._gather(y) if gathers else self._sum(y)
+
+        spec = self._tensor_partition(weight, "output" if gathers else "input")
+        return self._on_each(local, (P(None, self.axis), spec, P()), P())(x, weight, routing)
+
+    def gather(self, x: Float[Array, "tokens divided"]) -> Float[Array, "tokens divided"]:
+        return self._on_each(self._gather, P(None, self.axis), P())(x)
+
+    def look_up(self, table: QuantizedTensor, ids: Int[Array, " tokens"]) -> Float[Array, "tokens inputs"]:
+        """A negative id gives zeros."""
+
+        def local(table: QuantizedTensor, ids: Array) -> Array:
+            if self.devices > 1:
+                ids -= jax.lax.axis_index(self.axis) * table.outputs
+            held = (ids >= 0) & (ids < table.outputs)
+            return self._sum(jnp.where(held[:, None], take_rows(table, jnp.where(held, ids, 0)), 0))
+
+        return self._on_each(local, (self._tensor_partition(table, "output"), P()), P())(table, ids)
+
+    def attend(
+        self, queries: Array, keys: Array, values: Array, pages: KVPages, batch: Batch, scale: float, window: int | None
+    ) -> tuple[Float[Array, "tokens heads head_dim"], KVPages]:
+        def local(queries: Array, keys: Array, values: Array, pages: KVPages, batch: Batch) -> tuple[Array, KVPages]:
+            pages = write_pages(pages, keys, values, batch.slots)
+            sequences = batch.page_table, batch.query_starts, batch.context_lengths
+            return self.kernels.paged_attention(queries, pages, *sequences, scale=scale, window=window), pages
+
+        heads = P(None, self.axis)
+        return self._on_each(local, (heads,) * 4 + (P(),), (heads, heads))(queries, keys, values, pages, batch)
+
+    def _multiply(
+        self, x: Array, weights: Sequence[QuantizedTensor], out_dtype: DTypeLike, routing: Routing | None
+    ) -> list[Array]:
+        results = []
+        # Neighbours share a kernel call, unless each takes its inputs in an order of its own.
+        for _, run in groupby(enumerate(weights), lambda item: item[0] if item[1].encoding.permuted else None):
+            together = [weight for _, weight in run]
+            stored = _as_stored(x, together[0], routing)
+            if routing is None:
+                joined = self.kernels.matmul(stored, together, out_dtype)
+            else:
+                joined = self.kernels.expert_matmul(stored, together, routing.rows_per_expert, out_dtype)
+            start = 0
+            for weight in together:
+                results.append(joined[:, start : start + weight.outputs])
+                start += weight.padded_outputs
+        return results
+
+    def _tensor_partition(self, tensor: QuantizedTensor, split: Split) -> QuantizedTensor:
+        specs = {name: self.partition(a.ndim, sharded_dimension(name, split)) for name, a in tensor.arrays.items()}
+        return QuantizedTensor(specs, tensor.encoding, tensor.outputs, tensor.inputs)
+
+    def _on_each(self, local: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        if self.mesh.size == 1:
+            return local
+        return jax.shard_map(local, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+    def _sum(self, x: Array) -> Array:
+        return x if self.devices == 1 else jax.lax.psum(x, self.axis)
+
+    def _gather(self, x: Array) -> Array:
+        return x if self.devices == 1 else jax.lax.all_gather(x, self.axis, axis=1, tiled=True)
+
+
+def _as_stored(x: Float[Array, "rows inputs"], weight: QuantizedTensor, routing: Routing | None) -> Array:
+    """Activations in the order and number of a weight's stored inputs."""
+    if not weight.encoding.permuted:
+        return jnp.pad(x, ((0, 0), (0, -x.shape[1] % BLOCK_INPUTS)))
+    order = weight.arrays["permutation"]
+    if routing is None:
+        return jnp.where(order < 0, 0, jnp.take(x, order, axis=1, mode="clip"))
+    order = order[jnp.repeat(jnp.arange(len(order)), routing.rows_per_expert, total_repeat_length=len(x))]
+    return jnp.where(order < 0, 0, jnp.take_along_axis(x, order, axis=1, mode="clip"))
