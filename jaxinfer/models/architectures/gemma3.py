@@ -1,0 +1,74 @@
+"""Gemma 3's text model: norms on both sides of each half, and mostly windowed layers with a RoPE of their own."""
+
+from jaxinfer.models.attention import Attention
+from jaxinfer.models.blocks import AttentionBlock, Embedding, FeedForwardBlock, HalfBlock, Head
+from jaxinfer.models.config import ConfigFields, ModelConfig
+from jaxinfer.models.decoder import Architecture, Decoder
+from jaxinfer.models.feed_forward import gated_mlp
+from jaxinfer.models.layers import Norm, norm_scale
+from jaxinfer.models.rope import read_rope
+
+
+def build(config: ModelConfig) -> Decoder:
+    fields, by_kind = config.fields, config.fields.section("rope_parameters")
+    full = {**by_kind.section("full_attention").values, **fields.section("rope_scaling").values}
+    global_rope = read_rope(config, parameters=ConfigFields(full, "rope_scaling."))
+    local_rope = read_rope(config, parameters=by_kind.section("sliding_attention"), base_field="rope_local_base_freq")
+    bias, scale = fields.switch("attention_bias"), fields.number("query_pre_attn_scalar", 256) ** -0.5
+
+    def norm(scope: str, width: int = config.hidden_size) -> Norm:
+        return Norm(norm_scale(scope, width), fields.number("rms_norm_eps", 1e-6), scale_offset=1.0)
+
+    def layer(index: int) -> list[HalfBlock]:
+        scope = f"model.layers.{index}"
+        is_local = config.is_sliding(index, (index + 1) % fields.count("sliding_window_pattern", 6) != 0)
+        attention = Attention(
+            config,
+            f"{scope}.self_attn",
+            local_rope if is_local else global_rope,
+            qkv_bias=bias,
+            output_bias=bias,
+            qk_norms=(
+                norm(f"{scope}.self_attn.q_norm", config.head_dim),
+                norm(f"{scope}.self_attn.k_norm", config.head_dim),
+            ),
+            scale=scale,
+            window=config.sliding_window if is_local else None,
+        )
+        mlp = gated_mlp(config, f"{scope}.mlp", activation_field="hidden_activation")
+        before_attention, after_attention, before_mlp, after_mlp = (
+            norm(f"{scope}.{name}_layernorm")
+            for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")
+        )
+        return [
+            AttentionBlock(before_attention, attention, output_norm=after_attention),
+            FeedForwardBlock(before_mlp, mlp, output_norm=after_mlp),
+        ]
+
+    soft_cap = fields.number("final_logit_softcapping") if fields.has("final_logit_softcapping") else None
+    return Decoder(
+        Embedding(config, scale=config.hidden_size**0.5),
+        [layer(index) for index in range(config.layer_count)],
+        Head(config, norm("model.norm"), soft_cap=soft_cap),
+    )
+
+
+# A multimodal checkpoint's text_config holds only what differs from these.
+GEMMA3 = Architecture(
+    build,
+    {
+        "vocab_size": 262208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "max_position_embeddings": 131072,
+        "rope_theta": 1e6,
+        "sliding_window": 4096,
+        "tie_word_embeddings": True,
+    },
+    overflows_float16=True,
+)

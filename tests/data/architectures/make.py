@@ -1,0 +1,161 @@
+"""Writes the tiny checkpoints beside this file, and what float32 transformers makes of them.
+
+Run with torch 2.13 and transformers 5.27. Each case's config is given as transformers 4 spelled it, and kept as
+`config-v4.json`; `config.json` is how transformers 5 saves the same model. `variants` are other configs for the same
+weights. In `expected.json`, `logprobs[i]` scores `ids[i + 1]`.
+"""
+
+import copy
+import json
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+
+HERE = Path(__file__).parent
+TOKENS = 72
+WINDOW = 20
+SIZES = {
+    "vocab_size": 100,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "rope_theta": 500.0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+LONGROPE = {
+    "type": "longrope",
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+    "long_factor": [1.0, 1.5, 2.0, 3.0, 4.0, 6.0],
+}
+GEMMA = {
+    "model_type": "gemma3_text",
+    "head_dim": 32,
+    "num_hidden_layers": 3,
+    "sliding_window": WINDOW,
+    "sliding_window_pattern": 2,
+    "query_pre_attn_scalar": 24,
+    "rope_local_base_freq": 50.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+}
+CASES = {
+    "llama": {"model_type": "llama", "head_dim": 32, "attention_bias": True, "mlp_bias": True},
+    "mistral": {"model_type": "mistral", "sliding_window": WINDOW},
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64},
+    "qwen2": {
+        "model_type": "qwen2",
+        "tie_word_embeddings": True,
+        "use_sliding_window": True,
+        "sliding_window": WINDOW,
+        "max_window_layers": 1,
+    },
+    "qwen3": {"model_type": "qwen3", "head_dim": 32, "use_sliding_window": False, "sliding_window": WINDOW},
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 3,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "mlp_only_layers": [1],
+        "norm_topk_prob": True,
+    },
+    "cohere": {"model_type": "cohere", "use_qk_norm": True, "logit_scale": 0.7},
+    "gemma3_text": GEMMA,
+    "gemma3": {
+        "model_type": "gemma3",
+        "text_config": SIZES | GEMMA | {"num_hidden_layers": 2, "head_dim": 16},
+        "vision_config": {
+            "hidden_size": 8,
+            "intermediate_size": 8,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 1,
+            "image_size": 4,
+            "patch_size": 2,
+        },
+        "mm_tokens_per_image": 4,
+    },
+    "phi3": {
+        "model_type": "phi3",
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 32,
+        "rope_scaling": LONGROPE,
+        "sliding_window": WINDOW,
+    },
+}
+ORIGINAL = {"original_max_position_embeddings": 32}
+VARIANTS = {
+    "llama": {
+        "linear": {"rope_scaling": {"type": "linear", "factor": 2.0}},
+        "llama3": {
+            "rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+            | ORIGINAL
+        },
+        "yarn": {"rope_scaling": {"rope_type": "yarn", "factor": 4.0} | ORIGINAL},
+        "yarn-tuned": {
+            "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "beta_fast": 4, "beta_slow": 0.5, "truncate": False}
+            | {"mscale": 2.0, "mscale_all_dim": 0.5}
+            | ORIGINAL
+        },
+        "dynamic": {"max_position_embeddings": 24, "rope_scaling": {"type": "dynamic", "factor": 3.0}},
+        "gelu": {"hidden_act": "gelu"},
+        "tied-with-a-head-in-the-file": {"tie_word_embeddings": True},
+    },
+    "qwen2": {"yarn": {"max_position_embeddings": 24, "rope_scaling": {"type": "yarn", "factor": 3.0}}},
+    "qwen3_moe": {"not-renormalised": {"norm_topk_prob": False}},
+    "gemma3_text": {"soft-capped": {"final_logit_softcapping": 3.0}},
+    "phi3": {"short": {"original_max_position_embeddings": 96}},
+}
+
+
+def to_config(fields):
+    return transformers.AutoConfig.for_model(**copy.deepcopy(fields))
+
+
+def randomise(model):
+    """Norms and biases too, so that leaving one out shows."""
+    for name, parameter in model.named_parameters():
+        noise = torch.randn_like(parameter)
+        if "norm" in name or parameter.ndim == 1:
+            parameter.data = ("norm" in name and "gemma" not in model.config.model_type) + 0.3 * noise
+        else:
+            gain = 2 if any(part in name for part in ("embed", "lm_head", "q_proj", ".gate.")) else 1
+            parameter.data = noise * gain / parameter.shape[-1] ** 0.5
+
+
+@torch.no_grad()
+def score(folder, fields, ids):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, config=to_config(fields), dtype=torch.float32, attn_implementation="eager", use_kernels=False
+    )
+    output = model(torch.tensor([ids]), output_hidden_states=True)
+    table = output.logits[0].log_softmax(-1)
+    return {
+        "logprobs": [round(table[index, token].item(), 5) for index, token in enumerate(ids[1:])],
+        "hidden_states": [[round(value, 5) for value in state[0, -1, :4].tolist()] for state in output.hidden_states],
+    }
+
+
+for name, case in CASES.items():
+    torch.manual_seed(1)
+    folder = HERE / name
+    shutil.rmtree(folder, ignore_errors=True)
+    fields = case if "text_config" in case else SIZES | case
+    model = transformers.AutoModelForCausalLM.from_config(to_config(fields))
+    randomise(model)
+    model.half().save_pretrained(folder)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    (folder / "config-v4.json").write_text(json.dumps(fields | {"torch_dtype": "float16"}) + "\n")
+
+    ids = torch.randint(3, SIZES["vocab_size"], (TOKENS,)).tolist()
+    variants = {
+        variant: {"config": changes, "logprobs": score(folder, fields | changes, ids)["logprobs"]}
+        for variant, changes in VARIANTS.get(name, {}).items()
+    }
+    expected = {"ids": ids, **score(folder, fields, ids), "variants": variants}
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
