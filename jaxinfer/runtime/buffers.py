@@ -1,0 +1,38 @@
+"""Host memory for weights."""
+
+import ctypes
+import mmap
+from contextlib import suppress
+
+import numpy as np
+
+from jaxinfer.quant.encoding import ArraySpec
+
+_ALIGNMENT_BYTES = 64
+_MAPPED_FROM_BYTES = 64 * 1024
+
+
+def zeros(spec: ArraySpec) -> np.ndarray:
+    """Aligned, so that a CPU device uses it without a copy."""
+    if spec.nbytes >= _MAPPED_FROM_BYTES:
+        return mapped(spec)
+    raw = np.zeros(spec.nbytes + _ALIGNMENT_BYTES, np.uint8)
+    return view(raw, -raw.ctypes.data % _ALIGNMENT_BYTES, spec)
+
+
+def mapped(spec: ArraySpec) -> np.ndarray:
+    """Zeros in pages of their own, which take no memory until written and go back to the system when dropped."""
+    mapping = mmap.mmap(-1, spec.nbytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Huge pages speed up reading, and only Linux has them.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return view(np.frombuffer(mapping, np.uint8), 0, spec)
+
+
+def view(raw: np.ndarray, offset_bytes: int, spec: ArraySpec) -> np.ndarray:
+    return raw[offset_bytes : offset_bytes + spec.nbytes].view(spec.dtype).reshape(spec.shape)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what each thread frees for that thread, where it counts as resident and is seldom used again."""
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)

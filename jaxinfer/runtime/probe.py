@@ -1,0 +1,88 @@
+"""Tries a collective before any weight loads, since devices that cannot reach each other hang rather than fail.
+
+Run as a module, with a platform and a number of devices, it is the trial itself.
+"""
+
+import logging
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxinfer.errors import EngineError
+
+TIMEOUT_SECONDS = 90
+NO_PEER_TO_PEER = "NCCL_P2P_DISABLE"
+_VALUES_PER_DEVICE = 2**18
+_CAUSES = (
+    "The usual causes are PCIe ACS or an IOMMU between the cards, a small /dev/shm in a container, or a firewall between "
+    "hosts. NCCL_DEBUG=INFO shows where it stops."
+)
+
+logger = logging.getLogger(__name__)
+
+
+def choose_transport(platform: str, indexes: Sequence[int], trial: Sequence[str] = ("-m", __name__)) -> None:
+    """Turns peer-to-peer off if it fails. NCCL reads its settings once per process, so each trial has its own."""
+
+    def failure(**settings: str) -> str | None:
+        environment = os.environ | settings | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        environment["JAX_CUDA_VISIBLE_DEVICES"] = ",".join(map(str, indexes))
+        command = [sys.executable, *trial, platform, str(len(indexes))]
+        try:
+            ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)
+        except subprocess.TimeoutExpired:
+            return f"stalled for {TIMEOUT_SECONDS} s"
+        return f"failed ({ended.stderr.strip().rpartition(chr(10))[2][:300]})" if ended.returncode else None
+
+    if (problem := failure()) is None:
+        return
+    if os.environ.get(NO_PEER_TO_PEER) != "1":
+        logger.warning("A trial exchange between the GPUs %s. Trying again without peer-to-peer.", problem)
+        if (problem := failure(**{NO_PEER_TO_PEER: "1"})) is None:
+            logger.warning("That works. Set %s=1 to skip the wait next time.", NO_PEER_TO_PEER)
+            os.environ[NO_PEER_TO_PEER] = "1"
+            return
+    raise EngineError(f"A trial exchange between the GPUs {problem}, with peer-to-peer off. {_CAUSES}")
+
+
+def check_in_time(exchange: Callable[[], None]) -> None:
+    """A stalled collective cannot be interrupted, so it runs on a thread that can be left behind."""
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(exchange())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="jaxinfer-probe", daemon=True).start()
+    try:
+        outcome.result(TIMEOUT_SECONDS)
+    except TimeoutError:
+        raise EngineError(f"A trial exchange between the devices stalled for {TIMEOUT_SECONDS} s. {_CAUSES}") from None
+    except jax.errors.JaxRuntimeError as error:
+        raise EngineError(f"A trial exchange between the devices failed: {error}. {_CAUSES}") from error
+
+
+def exchange_among(devices: Sequence[jax.Device]) -> None:
+    mesh = Mesh(np.array(devices), ("all",))
+    ones = np.ones((len(devices), _VALUES_PER_DEVICE), np.float32)
+    divided = jax.make_array_from_callback(ones.shape, NamedSharding(mesh, P("all")), ones.__getitem__)
+    add_up = jax.shard_map(lambda x: jax.lax.psum(x, "all"), mesh=mesh, in_specs=P("all"), out_specs=P())
+    results = [jax.jit(add_up)(divided).addressable_data(0)]
+    if os.environ.get(NO_PEER_TO_PEER) != "1":
+        results += [jax.device_put(results[0], device) for device in mesh.local_devices]
+    if any((np.asarray(result) != len(devices)).any() for result in results):
+        raise EngineError(f"A trial exchange between the devices gave wrong numbers. Try {NO_PEER_TO_PEER}=1.")
+
+
+if __name__ == "__main__":
+    exchange_among(jax.devices(sys.argv[1])[: int(sys.argv[2])])

@@ -1,0 +1,74 @@
+"""The devices that a layout names, each group with its kernels."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import jax
+
+from jaxinfer.models.description import ModelDescription
+from jaxinfer.native.library import is_available
+from jaxinfer.ops.backends import make_kernels
+from jaxinfer.options import EngineOptions
+from jaxinfer.planner.layout import Layout
+from jaxinfer.runtime import probe, startup
+from jaxinfer.runtime.group import DeviceGroup
+from jaxinfer.runtime.stages import Stage
+
+
+@dataclass(frozen=True)
+class Rig:
+    layout: Layout
+    groups: tuple[DeviceGroup, ...]
+
+    @classmethod
+    def start(cls, layout: Layout, description: ModelDescription, options: EngineOptions) -> "Rig":
+        """Starts JAX if need be, and makes sure that the devices can reach each other."""
+        hosts = options.nnodes
+        indexes = [index for group in layout.device_groups for index in group]
+        if layout.platform == "cuda" and len(indexes) > 1 and hosts == 1 and not startup.jax_is_running():
+            probe.choose_transport(layout.platform, indexes)
+        devices = startup.device_groups(layout, hosts)
+        for group in devices:
+            if len(group) > 1:
+                probe.check_in_time(partial(probe.exchange_among, group))
+        return cls.on(devices, layout)
+
+    @classmethod
+    def on(cls, devices: list[list[jax.Device]], layout: Layout) -> "Rig":
+        def group(members: list[jax.Device]) -> DeviceGroup:
+            capability = min(map(capability_of, members)) if layout.platform == "cuda" else None
+            kernels = make_kernels(layout.kernels, platform=layout.platform, exact=layout.exact, capability=capability)
+            return DeviceGroup.of(members, kernels)
+
+        return cls(layout, tuple(map(group, devices)))
+
+    @cached_property
+    def host(self) -> DeviceGroup:
+        name = (
+            "native"
+            if is_available() and (self.layout.platform, self.layout.kernels) != ("cpu", "reference")
+            else "reference"
+        )
+        return DeviceGroup.of(
+            startup.host_devices(self.layout), make_kernels(name, platform="cpu", exact=self.layout.exact)
+        )
+
+    def home_of(self, stage: Stage) -> DeviceGroup:
+        """Where a stage's weights lie, or land when they are read from disk."""
+        devices_are_host = self.layout.device_budget_bytes is None
+        return self.groups[stage.placement.group] if stage.placement.tier == "device" or devices_are_host else self.host
+
+    def runs_on(self, stage: Stage, tokens: int) -> DeviceGroup:
+        """RAM is faster than PCIe, so only a large step is worth sending a feed-forward's weights to the device."""
+        is_small = stage.kind != "attention" and tokens <= self.layout.host_compute_tokens
+        if is_small or stage.kind in ("embedding", "head"):
+            return self.home_of(stage)
+        return self.groups[stage.placement.group]
+
+    def may_stream(self, stage: Stage) -> bool:
+        return self.runs_on(stage, self.layout.token_buckets[-1]) is not self.home_of(stage)
+
+
+def capability_of(card: jax.Device) -> tuple[int, int]:
+    major, minor = str(card.compute_capability).split(".")
+    return int(major), int(minor.rstrip("af"))

@@ -1,0 +1,119 @@
+"""Starts JAX for a layout. JAX fixes its devices and its GPU allocator once per process, so this is done at first use."""
+
+import logging
+import os
+import tempfile
+from functools import cache
+from typing import Any
+
+import jax
+from jax._src import xla_bridge
+
+from jaxinfer.errors import UsageError
+from jaxinfer.planner.host import cache_folder
+from jaxinfer.planner.layout import Layout
+
+LEAST_CPU_DEVICES = 8
+_ALIKE_SHARES = 0.02
+
+logger = logging.getLogger(__name__)
+_compilations = 0
+
+
+def compilation_count() -> int:
+    """Programs that this process has compiled or taken from the compilation cache."""
+    return _compilations
+
+
+def jax_is_running() -> bool:
+    return xla_bridge.backends_are_initialized()  # No public function answers this without starting JAX.
+
+
+def configure_jax(layout: Layout, hosts: int = 1) -> None:
+    """If JAX is running already, the plan was made within what it has."""
+    _prepare_compilation()
+    if jax_is_running():
+        return
+    indexes = _local_indexes(layout, hosts)
+    if hosts > 1 and layout.platform == "cpu":
+        cpu_devices = len(indexes)
+    else:  # Offloaded weights take as many CPU devices again as a group has.
+        cpu_devices = max(LEAST_CPU_DEVICES, max(indexes) + 1 + layout.tensor_parallel_size)
+    jax.config.update("jax_num_cpu_devices", max(cpu_devices, jax.config.jax_num_cpu_devices))  # type: ignore[attr-defined]
+    if layout.platform == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+        return
+    jax.config.update("jax_platforms", "cuda,cpu")
+    jax.config.update("jax_cuda_visible_devices", ",".join(map(str, sorted(indexes))))
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # As NVML, and so the plan, numbers them.
+
+    from jaxinfer.planner.nvml import find_cards
+
+    cards = find_cards().gpus
+    budgets = zip(indexes, layout.device_budget_bytes or (), strict=False)
+    os.environ.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)  # JAX refuses to start if both spellings are set.
+    os.environ.update(allocator_settings([budget / cards[index].total_bytes for index, budget in budgets]))
+
+
+def allocator_settings(shares: list[float]) -> dict[str, str]:
+    """JAX takes one share of total memory for every card.
+
+    One arena per card, taken at once, fragments least. Where the cards' shares differ, that would take too much of
+    some, so the arenas grow on demand and the plan keeps each card within its own budget.
+    """
+    alike = max(shares) - min(shares) <= _ALIKE_SHARES
+    return {"XLA_CLIENT_MEM_FRACTION": f"{max(shares):.4f}", "XLA_PYTHON_CLIENT_PREALLOCATE": str(alike).lower()}
+
+
+def device_groups(layout: Layout, hosts: int = 1) -> list[list[jax.Device]]:
+    if hosts > 1:
+        per_host = layout.tensor_parallel_size // hosts
+        return [[device for rank in range(hosts) for device in jax.local_devices(rank, layout.platform)[:per_host]]]
+    local = jax.local_devices(backend=layout.platform)
+    by_index = dict(enumerate(local)) if layout.platform == "cpu" else {card.local_hardware_id: card for card in local}
+    if not by_index.keys() >= set(indexes := _local_indexes(layout, hosts)):
+        raise UsageError(
+            f"The plan needs the devices {indexes}, and JAX was started with {sorted(by_index)}. Use a new process."
+        )
+    return [[by_index[index] for index in group] for group in layout.device_groups]
+
+
+def host_devices(layout: Layout) -> list[jax.Device]:
+    """CPU devices for offloaded weights. They are apart from any virtual devices, so that transfers really copy."""
+    cpus, count = jax.local_devices(backend="cpu"), layout.tensor_parallel_size
+    if len(cpus) < count:
+        raise UsageError(
+            f"Offloading with -tp {count} needs {count} CPU devices, and JAX was started with {len(cpus)}. "
+            f"Set JAX_NUM_CPU_DEVICES={LEAST_CPU_DEVICES} before it starts."
+        )
+    return cpus[-count:]
+
+
+def _local_indexes(layout: Layout, hosts: int) -> list[int]:
+    indexes = [index for group in layout.device_groups for index in group]
+    return indexes[: len(indexes) // hosts]
+
+
+@cache
+def _prepare_compilation() -> None:
+    jax.monitoring.register_event_duration_secs_listener(_count_compilation)
+    if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        return
+    folder = cache_folder() / "compiled"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        logger.warning(
+            "Cannot write to %s (%s), so every start compiles afresh. JAXINFER_CACHE_DIR names another folder.",
+            folder,
+            error.strerror,
+        )
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _count_compilation(event: str, duration_secs: float, **_: Any) -> None:
+    global _compilations
+    _compilations += event == "/jax/core/compile/backend_compile_duration"

@@ -1,0 +1,153 @@
+"""Holds each stage's weights where the plan put them, and fetches offloaded ones one stage ahead of the compute."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxinfer.models.description import ModelDescription
+from jaxinfer.models.weights import Matrix, Weight
+from jaxinfer.planner.host import measure_host
+from jaxinfer.quant.encoding import ArraySpec
+from jaxinfer.runtime import buffers
+from jaxinfer.runtime.disk import PackedFile, check_space
+from jaxinfer.runtime.group import DeviceGroup
+from jaxinfer.runtime.ledger import Ledger
+from jaxinfer.runtime.loading import Pieces, WeightReader, describe_arrays
+from jaxinfer.runtime.pinning import Pins
+from jaxinfer.runtime.rig import Rig
+from jaxinfer.runtime.stages import Stage
+
+Weights = list[jax.Array]
+
+
+class Fetch(NamedTuple):
+    stage: Stage
+    group: DeviceGroup
+    without_experts: bool
+    """Only the router is read ahead; `add_experts` reads those that it picks."""
+
+
+class WeightStore:
+    """For each step: `begin` with what it will fetch, then `take` and `release` for each stage in turn."""
+
+    def __init__(self, description: ModelDescription, rig: Rig, ledger: Ledger) -> None:
+        self._description, self._rig, self._ledger = description, rig, ledger
+        self._held: dict[Stage, Weights] = {}
+        self._files: dict[Stage, PackedFile] = {}
+        self._slots: deque[np.ndarray] = deque()
+        self._pins = Pins(rig.groups[0].tracing_device.client) if rig.layout.platform == "cuda" else None
+        self._fetcher = ThreadPoolExecutor(1, "jaxinfer-fetch")
+        self._waiting: deque[Fetch] = deque()
+        self._ahead: tuple[Stage, Future[Weights]] | None = None
+        self._slot_of: dict[Stage, np.ndarray] = {}
+        self._last_result: Any = None
+
+    def load(self, stages: Sequence[Stage], reader: WeightReader) -> None:
+        """An embedding on disk is not loaded at all: its rows are read from the checkpoint as they are needed."""
+        devices = self._rig.layout.tensor_parallel_size
+        on_disk = [stage for stage in stages if stage.placement.tier == "disk" and stage.kind != "embedding"]
+        self._files = {stage: PackedFile(self._description, stage, devices) for stage in on_disk}
+        check_space(self._files.values())
+        for stage, file in self._files.items():
+            if not file.is_written:
+                file.write(pieces for weight in stage.weights for pieces in reader.read(weight))
+
+        loaded: dict[tuple[Weight, DeviceGroup], Weights] = {}  # So that a tied head shares the embedding.
+        for stage in stages:
+            if stage.placement.tier != "disk":
+                keys = [(weight, self._rig.home_of(stage)) for weight in stage.weights]
+                loaded |= {key: self._load(*key, stage, reader) for key in keys if key not in loaded}
+                self._held[stage] = [array for key in keys for array in loaded[key]]
+        if self._files:
+            self._open_files()
+
+    def close(self) -> None:
+        self._fetcher.shutdown(cancel_futures=True)
+        self._ahead = self._last_result = None
+        for file in self._files.values():
+            file.close()
+        if self._pins:
+            self._pins.release()
+        for holder in (self._held, self._slots, self._slot_of):
+            holder.clear()
+
+    def needs_fetching(self, stage: Stage, group: DeviceGroup) -> bool:
+        return stage in self._files or group is not self._rig.home_of(stage)
+
+    def begin(self, fetches: Sequence[Fetch]) -> None:
+        self._waiting = deque(fetches)
+        self._fetch_next()
+
+    def take(self, stage: Stage) -> Weights:
+        if self._ahead is None or self._ahead[0] is not stage:
+            return self._held[stage]
+        weights = self._ahead[1].result()
+        self._fetch_next()
+        return weights
+
+    def release(self, result: Any) -> None:
+        """Once `result` is computed, the weights that were fetched for it may be overwritten."""
+        self._last_result = result
+
+    def add_experts(self, stage: Stage, experts: Sequence[int]) -> Weights:
+        self._files[stage].read_arrays(self._slot_of[stage], self._array_indexes(stage, stacked=True), experts)
+        return self._in_slot(stage)
+
+    def _load(self, weight: Weight, home: DeviceGroup, stage: Stage, reader: WeightReader) -> Weights:
+        arrays = reader.read(weight)
+        if self._pins and self._rig.may_stream(stage):
+            self._pins.pin(piece for pieces in arrays for piece in pieces.values())
+        placed = jax.tree.leaves(reader.place(weight, home, arrays))
+        self._ledger.track(home, placed)
+        return placed
+
+    def _open_files(self) -> None:
+        # Every step reads the same files in the same order, which defeats a page cache that cannot hold them all.
+        exceeds_ram = sum(file.nbytes for file in self._files.values()) > measure_host().available_bytes
+        for stage, file in self._files.items():
+            file.open(past_page_cache=exceeds_ram and stage.kind != "experts")
+        slot = ArraySpec((max(file.nbytes for file in self._files.values()),), np.dtype(np.uint8))
+        self._slots.extend(buffers.mapped(slot) for _ in range(2))
+        if self._pins:
+            self._pins.pin(self._slots)
+
+    def _fetch_next(self) -> None:
+        self._ahead = None
+        if self._waiting:
+            fetch, earlier, self._last_result = self._waiting.popleft(), self._last_result, None
+            if fetch.stage in self._files:
+                self._slots.rotate()
+                self._slot_of[fetch.stage] = self._slots[0]
+            self._ahead = fetch.stage, self._fetcher.submit(self._fetch, fetch, earlier)
+
+    def _fetch(self, fetch: Fetch, earlier_result: Any) -> Weights:
+        jax.block_until_ready(earlier_result)  # It used the slot that this fetch fills.
+        stage, home = fetch.stage, self._rig.home_of(fetch.stage)
+        if stage not in self._files:
+            weights = self._held[stage]
+        elif fetch.without_experts:
+            self._files[stage].read_arrays(self._slot_of[stage], self._array_indexes(stage, stacked=False))
+            weights = self._in_slot(stage)
+        else:
+            self._files[stage].read_all(self._slot_of[stage])
+            weights = self._in_slot(stage)
+        if fetch.group is not home:
+            described = stage.blueprint.arrays
+            weights = [
+                fetch.group.put(each, home.pieces(array)) for each, array in zip(described, weights, strict=True)
+            ]
+            self._ledger.track(fetch.group, weights)
+        return weights
+
+    def _in_slot(self, stage: Stage) -> Weights:
+        arrays: list[Pieces] = self._files[stage].arrays_in(self._slot_of[stage])
+        return [self._rig.home_of(stage).put(*array) for array in zip(stage.blueprint.arrays, arrays, strict=True)]
+
+    def _array_indexes(self, stage: Stage, *, stacked: bool) -> Iterator[int]:
+        devices = self._rig.layout.tensor_parallel_size
+        owners = [w for w in stage.weights for _ in jax.tree.leaves(describe_arrays(self._description, w, devices))]
+        return (index for index, owner in enumerate(owners) if (isinstance(owner, Matrix) and owner.stacked) == stacked)
