@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from jaxinfer.errors import DoesNotFitError, UsageError
+from jaxinfer.errors import UsageError
 from jaxinfer.formats.checkpoint import Checkpoint
 from jaxinfer.formats.open import open_checkpoint
 from jaxinfer.models.description import ModelDescription, describe_model
@@ -30,17 +30,20 @@ def plan_with(model: Model, options: EngineOptions) -> Plan:
     return make_plan(_solver(model, options, detect_hardware(options)), options)
 
 
-def prepare(model: Model, options: EngineOptions, job: Job | None = None) -> tuple[ModelDescription, Plan]:
-    """Plans a model that is about to be loaded."""
+def plan_to_load(model: Model, options: EngineOptions, job: Job | None = None) -> Plan:
+    """Keeps to what this machine has, whatever the options allow."""
     if options.gpus:
         raise UsageError("--gpus is for `plan` only. To rehearse a rig on this machine, use --device-memory.")
     hardware = detect_hardware(options)
     if options.host_memory and options.host_memory > hardware.host.available_bytes:
         options = replace(options, host_memory=None)
-    solver = _solver(model, options, hardware, job)
-    planned = make_plan(solver, options)
-    if not planned.fits:
-        raise DoesNotFitError(planned.refusal)
+    return make_plan(_solver(model, options, hardware, job), options)
+
+
+def prepare(model: Model, options: EngineOptions, job: Job | None = None) -> tuple[ModelDescription, Plan]:
+    """For a caller that loads without showing the plan: refuses what does not fit, and logs the plan's warnings."""
+    planned = plan_to_load(model, options, job)
+    planned.require_fit()
     for warning in planned.warnings:
         logger.warning(warning)
     return planned.description, planned

@@ -33,7 +33,9 @@ def measure_host(root: Path = Path("/")) -> Host:
         total_bytes = min(total_bytes, limit_bytes)
         available_bytes = min(available_bytes, limit_bytes - max(0, used_bytes - own_bytes))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return Host(total_bytes, max(0, min(available_bytes, total_bytes)), cores, free_disk_bytes(cache_folder()))
+    # Weights that an earlier run packed are used again, so their room counts as free.
+    disk_bytes = free_disk_bytes(cache_folder()) + _folder_bytes(cache_folder() / "weights")
+    return Host(total_bytes, max(0, min(available_bytes, total_bytes)), cores, disk_bytes)
 
 
 def cache_folder() -> Path:
@@ -48,6 +50,13 @@ def free_disk_bytes(folder: Path) -> int:
     """The folder need not exist yet."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
     return shutil.disk_usage(nearest).free
+
+
+def _folder_bytes(folder: Path) -> int:
+    try:
+        return sum(file.stat().st_size for file in folder.iterdir())
+    except OSError:
+        return 0
 
 
 def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:

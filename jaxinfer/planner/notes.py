@@ -28,6 +28,11 @@ def warnings_for(solution: Solution) -> Iterator[str]:
             f"{format_bytes(usage.disk_bytes)} of weights stay on disk ({_parts_in(solution, 'disk')}) and are read "
             "again for each token, which is very slow."
         )
+    if options.kernels == "auto" and not problem.hardware.has_native_kernels:
+        if problem.target.platform == "cpu":
+            yield f"Using {problem.backend}."
+        elif solution.slow_bytes:
+            yield "This install has no native CPU kernels, so offloaded weights cross to the GPU for every token."
     if options.trust_remote_code:
         yield "--trust-remote-code changes nothing: no checkpoint's code is ever run."
 
@@ -40,6 +45,8 @@ def notes_for(asked: EngineOptions, solution: Solution, suggestions: Sequence[Su
         yield checkpoint.missing_weights
     elif checkpoint.download_bytes:
         yield f"{format_bytes(checkpoint.download_bytes)} of weights are yet to be downloaded."
+    if problem.target.platform == "cuda" or asked.kernels == "pallas":
+        yield f"Using {problem.backend}."
     if asked.quantization == "auto":
         yield f"-q auto chose {problem.options.quantization or 'to leave the weights as they are'}."
     if asked.host_memory and asked.host_memory > host.available_bytes and not asked.gpus:
@@ -57,7 +64,7 @@ def notes_for(asked: EngineOptions, solution: Solution, suggestions: Sequence[Su
         )
         yield f"Offloaded weights cost speed: {'; '.join(effects)}."
     if (tokens := solution.setup.context_tokens) < (wanted_tokens := wanted_context(problem)):
-        whose = "job's" if problem.job and problem.job.tokens else "model's"
+        whose = "job's" if problem.job and problem.job.prompt_tokens else "model's"
         effects = (_context_effect(each, solution) for each in suggestions if each.max_model_len > tokens)
         yield "; ".join([f"Context is {tokens} of the {whose} {wanted_tokens} tokens", *effects]) + "."
 

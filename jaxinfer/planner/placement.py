@@ -100,11 +100,10 @@ def _refilled(problem: Problem, attempt: Attempt, tiers: dict[_Movable, Tier], d
     spare = [min(device.spare_bytes for device in group) for group in attempt.usage.groups]
     returns: dict[_Movable, Tier] = {}
     for movable in reversed(tiers):
-        is_block = movable.kind not in ("embedding", "head")
-        if is_block and tiers[movable] == "host" and movable not in demanded:
-            if movable.weight_bytes <= spare[movable.group]:
-                spare[movable.group] -= movable.weight_bytes
-                returns[movable] = "device"
+        may_return = movable.kind not in ("embedding", "head") and tiers[movable] == "host" and movable not in demanded
+        if may_return and movable.weight_bytes <= spare[movable.group]:
+            spare[movable.group] -= movable.weight_bytes
+            returns[movable] = "device"
     return _attempt(problem, attempt.setup, tiers | returns) if returns else attempt
 
 

@@ -48,7 +48,7 @@ def _layout(problem: Problem, setup: Setup, usage: Usage) -> Layout:
         device_budget_bytes=None if problem.target.devices_are_host else budgets,
         workspace_bytes=usage.devices[0].workspace_bytes,
         placements=setup.placements,
-        kernels=problem.kernels,
+        kernels=problem.backend.name,
         activation_type=problem.activation_type,
         cache_type=problem.cache_type,
         exact=problem.options.dtype == "float32",

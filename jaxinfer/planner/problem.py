@@ -5,7 +5,7 @@ from functools import cached_property
 
 from jaxinfer.models.description import ModelDescription
 from jaxinfer.models.parts import Part
-from jaxinfer.ops.contract import BackendName
+from jaxinfer.ops.choice import BackendChoice, choose_backend
 from jaxinfer.options import EngineOptions
 from jaxinfer.planner.hardware import Hardware
 from jaxinfer.planner.layout import Placement
@@ -21,8 +21,9 @@ class Job:
     """What is known of the work ahead, so that no more cache is made than it can use."""
 
     sequences: int = 1
-    tokens: int | None = None
-    """The longest sequence, prompt and answer together."""
+    prompt_tokens: tuple[int, ...] = ()
+    """The lengths of its prompts, if they are known."""
+    answer_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,11 @@ class Problem:
         return self.draft.parts(tensor_parallel_size) if self.draft else ()
 
     @cached_property
-    def kernels(self) -> BackendName:
-        if self.options.kernels != "auto":
-            return self.options.kernels
-        if self.target.capability is None:
-            return "native" if self.hardware.has_native_kernels else "reference"
-        return "pallas" if self.target.capability >= _AMPERE else "reference"
+    def backend(self) -> BackendChoice:
+        target, has_native = self.target, self.hardware.has_native_kernels
+        return choose_backend(
+            self.options.kernels, platform=target.platform, capability=target.capability, native_available=has_native
+        )
 
     @cached_property
     def activation_type(self) -> FloatType:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxinfer.errors import DoesNotFitError
 from jaxinfer.models.description import ModelDescription
 from jaxinfer.planner.layout import Layout
 from jaxinfer.planner.memory import DeviceUsage, Usage
@@ -40,13 +41,17 @@ class Plan:
     def max_model_len(self) -> int:
         return self.layout.max_model_len
 
-    @property
-    def refusal(self) -> str:
-        """Why the plan does not fit, and the flags that would."""
-        if not self.suggestions:
-            return f"{self.shortfall}\nNo flag that was tried makes it fit."
-        heading = ("This fits:", "Either of these fits:", "Each of these fits:")[min(len(self.suggestions), 3) - 1]
-        return "\n".join([f"{self.shortfall}", heading, *(f"  {suggestion}" for suggestion in self.suggestions)])
+    def require_fit(self) -> None:
+        if self.shortfall is None:
+            return
+        headings = (
+            "No flag that was tried makes it fit.",
+            "This fits:",
+            "Either of these fits:",
+            "Each of these fits:",
+        )
+        heading = headings[min(len(self.suggestions), len(headings) - 1)]
+        raise DoesNotFitError("\n".join([self.shortfall, heading, *(f"  {each}" for each in self.suggestions)]))
 
     def context_flags(self, tokens: int) -> list[str] | None:
         """The mildest of the suggestions that give a context this long."""
@@ -81,6 +86,7 @@ class Plan:
             },
             "disk": {"weights_bytes": self.usage.disk_bytes},
             "estimated_tokens_per_second": self.tokens_per_second and float(f"{self.tokens_per_second:.2g}"),
+            "warnings": list(self.warnings),
             "notes": [*filter(None, [self.shortfall]), *self.warnings, *self.notes],
             "suggestions": [list(suggestion.flags) for suggestion in self.suggestions],
         }

@@ -7,7 +7,7 @@ from jaxinfer.planner.memory import FEED_FORWARDS, device_workspace_bytes
 from jaxinfer.planner.pipeline import assign_groups
 from jaxinfer.planner.placement import OFFLOAD_ORDER, Attempt, place
 from jaxinfer.planner.pool import longest_default_context, swap_tokens_in
-from jaxinfer.planner.problem import Problem, Setup
+from jaxinfer.planner.problem import Job, Problem, Setup
 from jaxinfer.planner.steps import step_shapes
 from jaxinfer.planner.target import Groups
 from jaxinfer.units import GIB
@@ -59,9 +59,10 @@ def wanted_context(problem: Problem) -> int:
     own_tokens = problem.model.config.max_position_embeddings
     if problem.options.max_model_len:
         return problem.options.max_model_len
-    if problem.job and problem.job.tokens:
+    if problem.job and problem.job.prompt_tokens:
+        tokens = _longest_prompt(problem, problem.job) + problem.job.answer_tokens
         # Few sizes, so that the next job finds its programs compiled.
-        return min(own_tokens, max(_SMALLEST_JOB_TOKENS, 1 << (problem.job.tokens - 1).bit_length()))
+        return min(own_tokens, max(_SMALLEST_JOB_TOKENS, 1 << (tokens - 1).bit_length()))
     return own_tokens
 
 
@@ -70,9 +71,17 @@ def _context_range(problem: Problem) -> tuple[int, int]:
     wanted_tokens = wanted_context(problem)
     if problem.options.max_model_len:
         return wanted_tokens, wanted_tokens
-    if problem.job and problem.job.tokens:
-        return min(problem.job.tokens, wanted_tokens), wanted_tokens
+    if problem.job and problem.job.prompt_tokens:
+        # A huge limit on the answer usually means "no limit", and is no reason to refuse.
+        answer_tokens = min(problem.job.answer_tokens, CHAT_CONTEXT_TOKENS)
+        return min(_longest_prompt(problem, problem.job) + answer_tokens, wanted_tokens), wanted_tokens
     return 1, min(wanted_tokens, max(CHAT_CONTEXT_TOKENS, longest_default_context(problem)))
+
+
+def _longest_prompt(problem: Problem, job: Job) -> int:
+    """One that is too long for the model will be refused, and needs no room. If all are, the refusal names its limit."""
+    own_tokens = problem.model.config.max_position_embeddings
+    return max((tokens for tokens in job.prompt_tokens if tokens < own_tokens), default=own_tokens)
 
 
 def _concessions(problem: Problem) -> list[_Concession]:

@@ -15,7 +15,7 @@ def estimate_tokens_per_second(problem: Problem, setup: Setup) -> float | None:
     """None where bandwidth is unknown, or is not what limits the kernels."""
     gpus = [device.gpu for group in setup.groups for device in group if device.gpu]
     fast_kernels = "pallas" if gpus else "native"
-    if problem.kernels != fast_kernels or not all(gpu.memory_bytes_per_second for gpu in gpus):
+    if problem.backend.name != fast_kernels or not all(gpu.memory_bytes_per_second for gpu in gpus):
         return None
 
     shards = setup.tensor_parallel_size

@@ -1,13 +1,11 @@
 """Draws a plan's JSON as a table with a memory bar per device. It is ASCII, so that any terminal or log shows it."""
 
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxinfer.units import format_bytes
 
 _BAR_CELLS = 24
-_WIDTH = 110
 _HEADINGS = ("", "weights #", "cache =", "workspace +", "overhead -", "total", "budget", "")
 _MARKS = "#=+-"
 
@@ -15,8 +13,8 @@ _MARKS = "#=+-"
 def format_table(plan: Mapping[str, Any]) -> str:
     weights = plan["quantization"] or "unquantized"
     lines = [
-        f"{plan['model']} {'fits' if plan['fits'] else 'does not fit'}: {weights} weights, {plan['dtype']} activations, "
-        f"{plan['kv_cache_dtype']} cache, {plan['kernels']} kernels",
+        f"{plan['model']} {'fits' if plan['fits'] else 'does not fit'}: {weights} weights, "
+        f"{plan['dtype']} activations, {plan['kv_cache_dtype']} cache, {plan['kernels']} kernels",
         "",
         *_aligned([_HEADINGS, *_rows(plan)]),
         "",
@@ -27,15 +25,9 @@ def format_table(plan: Mapping[str, Any]) -> str:
         lines.append(f"Devices  -tp {plan['tensor_parallel_size']} -pp {plan['pipeline_parallel_size']}")
     if rate := plan["estimated_tokens_per_second"]:
         lines.append(f"Speed    about {rate:g} tokens/s for one stream (an estimate from bandwidth, not measured)")
+    # The first note of a plan that does not fit says why, as the error after it does.
     for note in plan["notes"][0 if plan["fits"] else 1 :]:
-        lines += textwrap.wrap(
-            note,
-            _WIDTH,
-            initial_indent="Note     ",
-            subsequent_indent=" " * 9,
-            break_on_hyphens=False,
-            break_long_words=False,
-        )
+        lines.append(f"{'Warning' if note in plan['warnings'] else 'Note':<9}{note}")
     return "\n".join(lines)
 
 

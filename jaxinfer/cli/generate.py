@@ -1,0 +1,80 @@
+"""`jaxinfer generate`: streams one completion, or runs a file of prompts."""
+
+import sys
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from jaxinfer import units
+from jaxinfer.cli.command import Command, Invocation
+from jaxinfer.cli.loading import load, open_model, shown_plan
+from jaxinfer.cli.sampling import DEFAULT_MAX_TOKENS, SamplingOptions
+from jaxinfer.cli.text_files import is_text, read_text_file
+from jaxinfer.errors import RequestError, UsageError
+from jaxinfer.options import EngineOptions, Options, option, switch
+
+if TYPE_CHECKING:
+    from jaxinfer.engine.sampling_params import SamplingParams
+
+_MOST_PROMPT_BYTES = 16 * units.MIB
+
+
+@dataclass(frozen=True)
+class GenerateOptions(Options):
+    prompt: str | None = option(None, str, "TEXT", "The text to complete; `-` reads it from standard input.", "-p")
+    input: str | None = option(
+        None,
+        units.read_path,
+        "FILE",
+        "A prompt per line, as text or as JSONL: objects with `prompt`, `messages` or `prompt_token_ids`, and any of "
+        "`id` and the sampling settings. `-` is standard input.",
+    )
+    output: str | None = option(
+        None, units.read_path, "FILE", "Where a file's results go, as JSONL in its order. Default: standard output."
+    )
+    chat: bool = switch(False, "Put each text through the chat template, as a user's message.")
+
+    def __post_init__(self) -> None:
+        if (self.prompt is None) == (self.input is None):
+            raise UsageError("Give either a prompt, with -p TEXT, or a file of prompts, with --input FILE.")
+        if self.output and not self.input:
+            raise UsageError("--output goes with --input. To save one completion, end the command with `> FILE`.")
+
+
+def run(invocation: Invocation) -> int | None:
+    from jaxinfer.engine.sampling_params import SamplingParams
+
+    asked, sampling = invocation.options(GenerateOptions), invocation.options(SamplingOptions)
+    params = SamplingParams(**replace(sampling, max_tokens=sampling.max_tokens or DEFAULT_MAX_TOKENS).keywords())
+    if asked.input:
+        from jaxinfer.cli.batch import run_batch
+
+        return run_batch(invocation, asked.input, asked.output, params, as_chat=asked.chat)
+    prompt = read_text_file("-", "--prompt", _MOST_PROMPT_BYTES) if asked.prompt == "-" else asked.prompt or ""
+    return _stream_one(invocation, prompt, params, as_chat=asked.chat)
+
+
+def _stream_one(invocation: Invocation, prompt: str, params: "SamplingParams", *, as_chat: bool) -> None:
+    from jaxinfer.planner.problem import Job
+
+    if not is_text(prompt):
+        raise RequestError("The prompt is not UTF-8 text.")
+    options = invocation.engine
+    checkpoint = open_model(invocation.model, options)
+    tokenizer = checkpoint.load_tokenizer()
+    token_ids = tokenizer.encode_chat([{"role": "user", "content": prompt}]) if as_chat else tokenizer.encode(prompt)
+    if not token_ids:
+        raise RequestError("The prompt is empty, and this model has no token to start from. Give -p some text.")
+    plan = shown_plan(checkpoint, options, Job(1, (len(token_ids),), params.max_tokens or 0))
+    if len(token_ids) >= plan.max_model_len:
+        raise RequestError(
+            f"The prompt has {len(token_ids)} tokens, which leaves no room in a context of {plan.max_model_len}. "
+            "Shorten it, or raise --max-model-len."
+        )
+    with load(plan, options, warm_up=False) as llm:
+        for piece in llm.stream(token_ids, params):
+            print(piece.text, end="", flush=True)
+    # The line is ended for a terminal alone, so that a file or a pipe gets the completion and nothing else.
+    print(file=sys.stdout if sys.stdout.isatty() else sys.stderr, flush=True)
+
+
+COMMAND = Command(run, (GenerateOptions, SamplingOptions, EngineOptions))

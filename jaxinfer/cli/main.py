@@ -1,0 +1,87 @@
+"""The `jaxinfer` program: picks a command, and turns however it ends into a message and an exit status."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from jaxinfer import __version__
+from jaxinfer.cli.arguments import read_arguments
+from jaxinfer.cli.command import Command
+from jaxinfer.cli.help import command_help, overview
+from jaxinfer.cli.interrupts import prompt_interrupts
+from jaxinfer.errors import DoesNotFitError, JaxinferError, UsageError
+from jaxinfer.options import did_you_mean
+
+COMMANDS = {
+    "serve": "Serve a model over HTTP, with OpenAI's and Anthropic's APIs.",
+    "generate": "Complete a prompt, or a file of them.",
+    "chat": "Chat with a model in the terminal.",
+    "plan": "Say what fits and where it goes, from headers alone.",
+    "bench": "Measure speed, memory and perplexity on this machine.",
+}
+_CLOSED_PIPE_STATUS = 141
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    _prepare_streams()
+    try:
+        with prompt_interrupts():
+            status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+            sys.stdout.flush()
+    except JaxinferError as error:
+        return _fail(str(error), error.exit_status)
+    except BrokenPipeError:
+        # The reader has had enough. Python would complain again as it flushes on the way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _CLOSED_PIPE_STATUS
+    except MemoryError:
+        return _fail("The system ran out of memory. Set --host-memory lower.", DoesNotFitError.exit_status)
+    except OSError as error:
+        return _fail(str(error), JaxinferError.exit_status)
+    return status
+
+
+def load_command(name: str) -> Command:
+    return import_module(f"jaxinfer.cli.{name.replace('-', '_')}").COMMAND
+
+
+def _dispatch(words: list[str]) -> int:
+    if words[:1] == ["help"]:
+        words = [*words[1:], "--help"]
+    if not words:
+        raise UsageError(f"Name a command.\n\n{overview(COMMANDS)}")
+    name, *rest = words
+    if name in ("-h", "--help"):
+        print(overview(COMMANDS))
+    elif name in ("-V", "--version"):
+        print(f"jaxinfer {__version__}")
+    elif name not in COMMANDS:
+        raise UsageError(f"There is no command {name!r}.{did_you_mean(name, COMMANDS)}\n\n{overview(COMMANDS)}")
+    elif (invocation := read_arguments(name, load_command(name), rest)) is None:
+        print(command_help(name, COMMANDS[name], load_command(name)))
+    else:
+        return load_command(name).run(invocation) or 0
+    return 0
+
+
+class _LogFormat(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        return level + super().format(record)
+
+
+def _prepare_streams() -> None:
+    if hasattr(sys.stdout, "reconfigure"):  # A model may write what the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="replace")
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_LogFormat())
+    logger = logging.getLogger("jaxinfer")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,95 @@
+"""Reads a file of prompts, as text or JSONL. A bad line spoils only itself."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from jaxinfer.cli.text_files import is_text, read_text_file
+from jaxinfer.engine.sampling_params import SamplingParams, StructuredOutputsParams
+from jaxinfer.errors import RequestError, UsageError
+from jaxinfer.options import did_you_mean
+from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.units import MIB
+
+_MOST_FILE_BYTES = 256 * MIB
+_PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids")
+_SETTINGS = tuple(field.name for field in fields(SamplingParams) if "logprobs" not in field.name)
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    text: str
+    is_json: bool
+
+
+@dataclass(frozen=True)
+class Request:
+    token_ids: list[int]
+    params: SamplingParams
+    echoed: dict[str, Any]
+    """All of the line but its settings, which its result repeats."""
+
+
+def read_lines(path: str) -> list[Line]:
+    """Those that are not blank. The file is JSONL if its name says so, or if its first line is an object."""
+    texts = read_text_file(path, "--input", _MOST_FILE_BYTES).split("\n")
+    # Files that were joined keep each one's byte order mark.
+    numbered = [(number, text.removeprefix("\ufeff")) for number, text in enumerate(texts, start=1)]
+    numbered = [(number, text) for number, text in numbered if text.strip()]
+    if not numbered:
+        raise UsageError(f"--input: {path} holds no prompt.")
+    is_json = path.lower().endswith((".jsonl", ".ndjson", ".json")) or _is_object(numbered[0][1])
+    return [Line(number, text, is_json) for number, text in numbered]
+
+
+def read_request(line: Line, tokenizer: Tokenizer, params: SamplingParams, *, as_chat: bool) -> Request:
+    if not is_text(line.text):
+        raise RequestError("It is not UTF-8 text. Save the file as UTF-8.")
+    values = _parse(line.text) if line.is_json else line.text
+    values = {"prompt": values} if isinstance(values, str) else values
+    if not isinstance(values, dict) or sum(values.get(key) is not None for key in _PROMPT_KEYS) != 1:
+        hint = "".join(_hints(values)) if isinstance(values, dict) else ""
+        raise RequestError(f"It must be an object with one of {', '.join(_PROMPT_KEYS)}.{hint}")
+
+    settings = {key: values.pop(key) for key in _SETTINGS if key in values}
+    if isinstance(form := settings.get("structured_outputs"), dict):
+        try:
+            settings["structured_outputs"] = StructuredOutputsParams(**form)
+        except TypeError:
+            raise RequestError("structured_outputs takes one of json, json_object, regex, choice, grammar.") from None
+    params = replace(params, **{key: value for key, value in settings.items() if value is not None})
+    return Request(_token_ids(values, tokenizer, as_chat), params, values)
+
+
+def _token_ids(values: dict[str, Any], tokenizer: Tokenizer, as_chat: bool) -> list[int]:
+    if values.get("messages") is not None:
+        return tokenizer.encode_chat(values["messages"])
+    if (token_ids := values.get("prompt_token_ids")) is not None:
+        if not isinstance(token_ids, list) or not all(type(token_id) is int for token_id in token_ids):
+            raise RequestError("prompt_token_ids must be a list of token ids.")
+        return token_ids
+    if not isinstance(prompt := values["prompt"], str):
+        raise RequestError("prompt must be a string.")
+    return tokenizer.encode_chat([{"role": "user", "content": prompt}]) if as_chat else tokenizer.encode(prompt)
+
+
+def _hints(values: dict[str, Any]) -> Iterator[str]:
+    return (did_you_mean(key.lower(), _PROMPT_KEYS) for key in values if key not in _PROMPT_KEYS)
+
+
+def _parse(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise RequestError(f"It is not valid JSON: {error.msg} at column {error.colno}.") from None
+    except (RecursionError, ValueError):
+        raise RequestError("Its JSON is nested too deeply, or holds too long a number.") from None
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return isinstance(_parse(text), dict)
+    except RequestError:
+        return False
