@@ -54,7 +54,9 @@ class ModelFile:
         """Fills a contiguous array. It uses `pread`, because mapped pages would count as resident memory."""
         unfilled = array.reshape(-1).view(np.uint8)
         self._check_range(offset, len(unfilled))
-        if self.remote and len(unfilled) and not self.on_disk:
+        if not len(unfilled):
+            return
+        if self.remote and not self.on_disk:
             unfilled[:] = np.frombuffer(self.remote.read_range(self, offset, len(unfilled)), np.uint8)
             return
         try:

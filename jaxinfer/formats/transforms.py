@@ -22,7 +22,7 @@ HEAD = "lm_head.weight"
 ROUTERS = (".gate.weight", "_gate.weight")
 
 RECIPES = {"int8": (INT8, INT8), "int4": (INT4, INT6), "nf4": (NF4, INT6)}
-"""The encoding of the layers, then that of the embedding and the head, which suffer more from rounding."""
+"""The encoding of most matrices, then that of the sensitive ones."""
 QUANTIZERS_VERSION = 1
 """Part of a fingerprint. Raise it when a quantizer's results change, or cached weights will be stale."""
 
@@ -58,11 +58,11 @@ def quantized(checkpoint: Checkpoint, quantization: str) -> Checkpoint:
             f"{checkpoint.name} is already quantized, as {checkpoint.quantization}, and {quantization} is made from a "
             "16-bit checkpoint. Leave out --quantization, --load-in-4bit and --load-in-8bit to run it as it is."
         )
-    for_layers, for_vocabulary = RECIPES[quantization]
+    usual, wider = RECIPES[quantization]
     tensors = dict(checkpoint.tensors)
     for name, tensor in checkpoint.tensors.items():
         if _is_quantizable(name, tensor.shape):
-            encoding = for_vocabulary if name in (EMBEDDING, HEAD) else for_layers
+            encoding = wider if _is_sensitive(name, tensor.shape) else usual
             tensors[name] = replace(
                 tensor, encoding=encoding, read_rows=partial(_quantize_rows, name, tensor, encoding)
             )
@@ -94,6 +94,12 @@ def with_dummy_weights(checkpoint: Checkpoint, seed: int) -> Checkpoint:
 def _is_quantizable(name: str, shape: tuple[int, ...]) -> bool:
     """Routers are small, and a rounding error in one changes which experts run."""
     return len(shape) == 2 and "norm" not in name and not name.endswith(ROUTERS)
+
+
+def _is_sensitive(name: str, shape: tuple[int, ...]) -> bool:
+    """Keys and values that several heads share are few weights, and an error in one reaches all those heads."""
+    outputs, inputs = shape
+    return name in (EMBEDDING, HEAD) or (name.endswith((".k_proj.weight", ".v_proj.weight")) and outputs < inputs)
 
 
 def _float_type(config: Mapping[str, Any]) -> FloatType:

@@ -4,8 +4,6 @@ Each group of an output's inputs is quantized alone, so no way of slicing or sha
 They are plain numpy: XLA would compile anew for every shape.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from jaxinfer.quant.codebooks import table_values
@@ -19,10 +17,11 @@ INT6 = Encoding("affine", bits=6, group_size=32, zero_point=32)
 INT4 = Encoding("affine", bits=4, group_size=32, zero_point=8)
 NF4 = Encoding("table", bits=4, group_size=64, codebook="nf4")
 
-CHUNK_WEIGHTS = 1 << 17
+CHUNK_WEIGHTS = 1 << 16
 """A search makes dozens of passes, so it works on pieces that stay in the CPU's cache."""
-PEAK_CODES = {8: (127.0,), 6: (32.0, 31.0, 30.0), 4: (8.0, 7.0, 7.35, 7.7, 8.3, 8.65, 9.0)}
+PEAK_CODES = {6: (32.0, 31.0, 30.0), 4: (8.0, 7.5, 7.0, 8.5)}
 """By width, the places that are tried for a group's largest weight. One past the last code clips it."""
+IMPORTANCE_FLOOR = 0.05
 
 
 def quantize(dense: QuantizedTensor, encoding: Encoding) -> QuantizedTensor:
@@ -35,15 +34,14 @@ def quantize(dense: QuantizedTensor, encoding: Encoding) -> QuantizedTensor:
         values = np.pad(values, ((0, 0), (0, spare), (0, 0)))
     values = values.reshape(tiles * groups, size, TILE_OUTPUTS)
 
-    choose: Callable[[np.ndarray, Encoding], tuple[np.ndarray, np.ndarray]]
-    choose = _nearest_in_table if encoding.kind == "table" else _search_scales
+    choose = {INT8: _nearest_integer, INT6: _search_scales, INT4: _search_scales, NF4: _nearest_in_table}[encoding]
     planes = np.empty((len(values), size * encoding.bits // 32, TILE_OUTPUTS), np.uint32)
     scales = np.empty((len(values), TILE_OUTPUTS), np.float16)
     step = CHUNK_WEIGHTS // (size * TILE_OUTPUTS)
     for start in range(0, len(values), step):
         chunk = slice(start, start + step)
         # With a column per group, every sum over a group is a sum of long rows.
-        columns = _widen(np.ascontiguousarray(values[chunk].swapaxes(0, 1))).reshape(size, -1)
+        columns = np.ascontiguousarray(values[chunk].swapaxes(0, 1)).astype(np.float32).reshape(size, -1)
         with np.errstate(all="ignore"):
             codes, chunk_scales = choose(columns, encoding)
         planes[chunk] = pack_columns(codes, encoding.bits).reshape(planes.shape[1], -1, TILE_OUTPUTS).swapaxes(0, 1)
@@ -56,31 +54,36 @@ def quantize(dense: QuantizedTensor, encoding: Encoding) -> QuantizedTensor:
     return QuantizedTensor(arrays, encoding, dense.outputs, dense.inputs)
 
 
-def _widen(values: np.ndarray) -> np.ndarray:
-    return values.astype(np.float32)
-
-
 def _search_scales(weights: np.ndarray, encoding: Encoding) -> tuple[np.ndarray, np.ndarray]:
-    """Rounds each column in several ways, and keeps the one whose best scale leaves the least squared error."""
-    lowest, highest = -encoding.zero_point, encoding.zero_point - 1
+    """Rounds each column in several ways, and keeps the one with the least error, in which large weights count more."""
     largest, smallest = weights.max(axis=0), weights.min(axis=0)
     # There is one more code below zero than above, so a scale's sign puts the largest weight there.
     peak = np.where(largest > -smallest, -largest, -smallest)
     weights *= _reciprocal(peak)
+    energy = _dot(weights, weights)
+    importance = np.abs(weights)
+    importance += IMPORTANCE_FLOOR
+    weighted = importance * weights
 
     codes = np.empty_like(weights)
-    best_fit, best_step = np.zeros_like(peak), np.zeros_like(peak)
+    best_fit, best_factor = np.zeros_like(peak), np.zeros_like(peak)
     for peak_code in PEAK_CODES[encoding.bits]:
-        _round(weights, peak_code, lowest, highest, codes)
-        overlap = np.einsum("ig,ig->g", codes, weights)
-        step = overlap / np.einsum("ig,ig->g", codes, codes)
-        better = (fit := step * overlap) > best_fit
-        best_fit, best_step = np.where(better, fit, best_fit), np.where(better, step, best_step)
+        _round(weights, peak_code, encoding, codes)
+        overlap = _dot(codes, weighted)
+        factor = _dot(np.square(codes, out=codes), importance) / overlap
+        better = (fit := overlap / factor) > best_fit
+        best_fit, best_factor = np.where(better, fit, best_fit), np.where(better, factor, best_factor)
 
-    scales = (best_step * peak).astype(np.float16)
-    _round(weights, peak * _reciprocal(scales.astype(np.float32)), lowest, highest, codes)
-    codes += encoding.zero_point
-    return codes.astype(np.uint8), scales
+    _round(weights, best_factor, encoding, codes)
+    # The least-squares scale would shrink every weight a little, and that adds up over the layers. This one does not.
+    scales = (peak * energy * _reciprocal(_dot(codes, weights))).astype(np.float16)
+    return _unsigned(codes, encoding), scales
+
+
+def _nearest_integer(weights: np.ndarray, encoding: Encoding) -> tuple[np.ndarray, np.ndarray]:
+    scales = (np.abs(weights).max(axis=0) / (encoding.zero_point - 1)).astype(np.float16)
+    _round(weights, _reciprocal(scales.astype(np.float32)), encoding, weights)
+    return _unsigned(weights, encoding), scales
 
 
 def _nearest_in_table(weights: np.ndarray, encoding: Encoding) -> tuple[np.ndarray, np.ndarray]:
@@ -93,10 +96,18 @@ def _nearest_in_table(weights: np.ndarray, encoding: Encoding) -> tuple[np.ndarr
     return codes, scales
 
 
-def _round(weights: np.ndarray, factor: np.ndarray | float, lowest: int, highest: int, codes: np.ndarray) -> None:
+def _round(weights: np.ndarray, factor: np.ndarray | float, encoding: Encoding, codes: np.ndarray) -> None:
     np.multiply(weights, factor, out=codes)
     np.rint(codes, out=codes)
-    np.clip(codes, lowest, highest, out=codes)
+    np.clip(codes, -encoding.zero_point, encoding.zero_point - 1, out=codes)
+
+
+def _unsigned(codes: np.ndarray, encoding: Encoding) -> np.ndarray:
+    return codes.astype(np.int8).view(np.uint8) + np.uint8(encoding.zero_point)
+
+
+def _dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return np.einsum("ig,ig->g", left, right)
 
 
 def _reciprocal(values: np.ndarray) -> np.ndarray:
