@@ -19,8 +19,8 @@ class Gpu:
     capability: tuple[int, int]
     memory_bytes_per_second: float | None
     link_bytes_per_second: float
-    has_context: bool = False
-    """JAX is running on it, so `free_bytes` is what its allocator has left."""
+    running_as: int | None = None
+    """CUDA's index for it, if JAX is running on it. `free_bytes` is then what JAX's allocator has left."""
 
 
 def pcie_bytes_per_second(generation: int, lanes: int) -> float:

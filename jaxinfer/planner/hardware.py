@@ -84,5 +84,5 @@ def _within_allocator(gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
         gpu = next((card for card in (gpu, *gpus) if device.device_kind.endswith(card.name)), gpu)
         reachable_bytes = gpu.free_bytes + stats.get("pool_bytes", stats.get("bytes_limit", 0))
         free_bytes = min(stats.get("bytes_limit", reachable_bytes), reachable_bytes) - stats.get("bytes_in_use", 0)
-        limited.append(replace(gpu, free_bytes=free_bytes, has_context=True))
+        limited.append(replace(gpu, free_bytes=free_bytes, running_as=device.local_hardware_id))
     return tuple(limited)

@@ -79,7 +79,7 @@ def _context_range(problem: Problem) -> tuple[int, int]:
 
 
 def _longest_prompt(problem: Problem, job: Job) -> int:
-    """One that is too long for the model will be refused, and needs no room. If all are, the refusal names its limit."""
+    """A prompt too long for the model is refused, and needs no room. If all are, the refusal should name its limit."""
     own_tokens = problem.model.config.max_position_embeddings
     return max((tokens for tokens in job.prompt_tokens if tokens < own_tokens), default=own_tokens)
 

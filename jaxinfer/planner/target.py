@@ -24,7 +24,7 @@ class Device:
     gpu: Gpu | None = None
 
     def overhead_bytes(self, group_size: int) -> int:
-        if self.gpu is None or self.gpu.has_context:
+        if self.gpu is None or self.gpu.running_as is not None:
             return 0
         # A context grows with the number of multiprocessors, for which the card's memory stands in.
         return _CONTEXT_BYTES + int(_CONTEXT_SHARE * self.gpu.total_bytes) + _COLLECTIVES_BYTES * (group_size > 1)
@@ -79,7 +79,7 @@ def _gpus(hardware: Hardware, options: EngineOptions) -> list[Device]:
         raise UsageError(f"--device-memory gives {len(wanted)} sizes, and the number of GPUs is {len(gpus)}.")
     budgets = wanted * len(gpus) if len(wanted) == 1 else wanted
     return [
-        Device(index, gpu.name, min(budget_bytes, gpu.free_bytes), gpu)
+        Device(index if gpu.running_as is None else gpu.running_as, gpu.name, min(budget_bytes, gpu.free_bytes), gpu)
         for index, (gpu, budget_bytes) in enumerate(zip(gpus, budgets, strict=False))
     ]
 
