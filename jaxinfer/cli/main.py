@@ -19,6 +19,7 @@ COMMANDS = {
     "generate": "Complete a prompt, or a file of them.",
     "chat": "Chat with a model in the terminal.",
     "plan": "Say what fits and where it goes, from headers alone.",
+    "convert": "Write a model as an Orbax checkpoint that loads without quantizing or repacking.",
     "bench": "Measure speed, memory and perplexity on this machine.",
 }
 _CLOSED_PIPE_STATUS = 141

@@ -19,7 +19,7 @@ def check_destination(out: Path, *, force: bool, inputs: Sequence[Path] = ()) ->
         for path in inputs:
             source = Path(os.path.realpath(path))
             written = (out, _workspace_of(out))
-            if source.exists() and (out.is_relative_to(source) or any(map(source.is_relative_to, written))):
+            if os.path.exists(source) and (out.is_relative_to(source) or any(map(source.is_relative_to, written))):
                 raise UsageError(f"{out} overlaps the input, {path}, which is never changed. Name a folder outside it.")
         if not out.exists():
             return

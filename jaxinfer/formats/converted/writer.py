@@ -6,9 +6,9 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from operator import call
 from pathlib import Path
 
@@ -32,7 +32,10 @@ from jaxinfer.text.files import save_tokenizer
 
 logger = logging.getLogger(__name__)
 
-SLICE_WEIGHTS = 1 << 22
+Progress = Callable[[int], AbstractContextManager[Callable[[int], None]]]
+"""Given the total bytes, it gives a function to call with the bytes of each piece that is done."""
+
+SLICE_WEIGHTS = 1 << 24
 _MAX_THREADS = 8
 _OVERHEAD_BYTES_PER_LEAF = 3 * 4096
 """A folder, a small file, and the rest of the last block."""
@@ -45,7 +48,7 @@ def write_converted(
     *,
     force: bool = False,
     inputs: Sequence[Path] = (),
-    on_progress: Callable[[int, int], None] = lambda done_bytes, total_bytes: None,
+    progress: Progress = lambda total_bytes: nullcontext(lambda more_bytes: None),
 ) -> int:
     """`inputs` are paths that `out` may not overlap. Returns the bytes of weights written."""
     if checkpoint.missing_weights or not checkpoint.tensors:
@@ -62,7 +65,8 @@ def write_converted(
         check_space(root, disk_bytes, out)  # A download may have used the same disk.
         for leaf in leaves:
             create_leaf(root, leaf)
-        _run(_slice_jobs(checkpoint.tensors, entries, root), lambda done_bytes: on_progress(done_bytes, total_bytes))
+        with progress(total_bytes) as advance:
+            _run(_slice_jobs(checkpoint.tensors, entries, root), advance)
         for path in root.rglob("*"):
             flush(path)
         # Nothing loads without these, so they come last.
@@ -140,11 +144,12 @@ def _write_at(path: Path, offset: int, array: np.ndarray) -> int:
         return file.write(np.ascontiguousarray(array).data)
 
 
-def _run(jobs: Iterable[Callable[[], int]], on_progress: Callable[[int], None]) -> None:
+def _run(jobs: Iterable[Callable[[], int]], advance: Callable[[int], None]) -> None:
     """Each job returns the bytes that it wrote."""
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
     try:
-        for done_bytes in accumulate(pool.map(call, jobs)):
-            on_progress(done_bytes)
+        for written_bytes in pool.map(call, jobs):
+            advance(written_bytes)
     finally:
-        pool.shutdown(cancel_futures=True)
+        # Ctrl-C should not wait. A job creates no file, so one that is still running cannot undo the clean-up.
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -134,16 +134,17 @@ def _rope_scaling(keys: Metadata, factors: dict[str, list[float]], context_lengt
 def _yarn(scaling: Metadata, factor: float, trained_length: int) -> Config:
     if scaling.number("yarn_ext_factor", 1.0) != 1:
         raise scaling.error("yarn_ext_factor", "is not 1, which is not supported")
-    usual = 1 + 0.1 * math.log(max(factor, 1))
-    # The converter writes two fields to this one key: `attention_factor`, which replaces the usual factor and is 1 or
-    # more, and `attn_factor`, which published models use to shrink it.
-    stated = scaling.number("yarn_attn_factor", usual)
-    return {
+    yarn = {
         "rope_type": "yarn",
         "factor": factor,
         "original_max_position_embeddings": trained_length,
-        "attention_factor": (stated if stated >= 1 else stated * usual) * scaling.number("attn_factor", 1.0),
         "beta_fast": scaling.number("yarn_beta_fast", 32.0),
         "beta_slow": scaling.number("yarn_beta_slow", 1.0),
         "truncate": scaling.switch("yarn_truncate", True),
     }
+    usual = 1 + 0.1 * math.log(max(factor, 1))
+    # The converter writes two fields to this one key: `attention_factor`, which replaces the usual factor and is 1 or
+    # more, and `attn_factor`, which published models use to shrink it.
+    stated = scaling.number("yarn_attn_factor", usual)
+    gain = (stated if stated >= 1 else stated * usual) * scaling.number("attn_factor", 1.0)
+    return yarn if gain == usual else yarn | {"attention_factor": gain}

@@ -27,7 +27,7 @@ LAYER_NAMES = {
 }
 
 _NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<module>.+)\.(?P<parameter>weight|bias)")
-_STACKED_EXPERTS = re.compile(r"ffn_(gate|up|down|gate_up)_exps")
+_STACKED_EXPERTS = re.compile(r"ffn_(gate|up|down)_exps")
 _ONE_EXPERT = re.compile(r"ffn_(gate|up|down)\.(\d+)")
 
 
@@ -70,7 +70,9 @@ def _layer_pieces(
     elif expert := _ONE_EXPERT.fullmatch(module):
         yield f"mlp.experts.{expert[2]}.{expert[1]}_proj", tensor
     elif stack := _STACKED_EXPERTS.fullmatch(module):
-        yield from _experts(name, stack[1].split("_"), tensor)
+        if len(tensor.shape) != 3 or tensor.shape[0] > MAX_EXPERTS:
+            raise damaged(tensor.file, f"the stack of experts {name} cannot have the shape {tensor.shape}")
+        yield from ((f"mlp.experts.{index}.{stack[1]}_proj", piece) for index, piece in enumerate(tensor.unstacked()))
 
 
 def _attention_inputs(
@@ -91,12 +93,3 @@ def _attention_inputs(
         if architecture.pairs_rotary_rows and letter != "v":
             piece = replace(piece, paired_head_size=head_size)
         yield LAYER_NAMES[f"attn_{letter}"], piece
-
-
-def _experts(name: str, projections: list[str], stack: FileTensor) -> Iterator[tuple[str, FileTensor]]:
-    if len(stack.shape) != 3 or stack.shape[0] > MAX_EXPERTS or stack.shape[1] % len(projections):
-        raise damaged(stack.file, f"the stack of experts {name} cannot have the shape {stack.shape}")
-    outputs = stack.shape[1] // len(projections)
-    for index, expert in enumerate(stack.unstacked()):
-        for position, projection in enumerate(projections):
-            yield f"mlp.experts.{index}.{projection}_proj", expert.narrowed(position * outputs, outputs)

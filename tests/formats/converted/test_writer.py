@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 import sys
 import tracemalloc
@@ -152,15 +153,19 @@ def test_only_a_few_slices_are_held_and_progress_reaches_the_total(tmp_path, mon
         shape=(8192, 1024),
         read_rows=lambda start, stop: pack_dense(np.ones((stop - start, 1024), np.float32)),
     )
-    reports = []
+    totals, pieces = [], []
+
+    def progress(total_bytes):
+        totals.append(total_bytes)
+        return contextlib.nullcontext(pieces.append)
 
     tracemalloc.start()
-    write_converted(checkpoint_of({"w": large}), tmp_path / "out", on_progress=lambda *report: reports.append(report))
+    write_converted(checkpoint_of({"w": large}), tmp_path / "out", progress=progress)
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
 
     assert peak_bytes < 2**25 // 4
-    assert len(reports) == 128 and reports[-1] == (2**25, 2**25)
+    assert len(pieces) == 128 and totals == [sum(pieces)] == [2**25]
 
 
 def test_a_name_that_is_a_path_is_refused(tmp_path):
