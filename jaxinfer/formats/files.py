@@ -1,8 +1,10 @@
 """A model's files, on disk or still on the hub, behind one way of reading them."""
 
 import hashlib
+import mmap
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -14,6 +16,7 @@ from jaxinfer.errors import CheckpointError
 
 LFS_POINTER_START = b"version https://git-lfs"
 MAX_LFS_POINTER_BYTES = 1024
+WINDOW_BYTES = 4 << 20
 
 
 class Remote(Protocol):
@@ -59,21 +62,48 @@ class ModelFile:
         if self.remote and not self.on_disk:
             unfilled[:] = np.frombuffer(self.remote.read_range(self, offset, len(unfilled)), np.uint8)
             return
-        try:
-            with open(self.path, "rb", buffering=0) as stream:
-                while len(unfilled):
-                    count = os.preadv(stream.fileno(), [unfilled.data], offset)
-                    if not count:
-                        raise CheckpointError(f"{self.path} has shrunk since it was opened. Is it being replaced?")
-                    unfilled, offset = unfilled[count:], offset + count
-        except OSError as error:
-            raise CheckpointError(f"Cannot read {self.path}: {error.strerror}.") from error
+        with self._opened() as descriptor:
+            while len(unfilled):
+                if not (count := os.preadv(descriptor, [unfilled.data], offset)):
+                    raise self._shrunk()
+                unfilled, offset = unfilled[count:], offset + count
+
+    def read_strided_into(self, offset: int, stride_bytes: int, rows: np.ndarray) -> None:
+        """Fills each of `rows` from a place `stride_bytes` after the one before. The file must be on disk.
+
+        Mapping a small window at a time is several times faster than a `pread` for each row, or one through the gaps.
+        """
+        band_rows = max(1, WINDOW_BYTES // stride_bytes)
+        with self._opened() as descriptor:
+            for first in range(0, len(rows), band_rows):
+                band = rows[first : first + band_rows]
+                start = offset + first * stride_bytes
+                skipped = start % mmap.ALLOCATIONGRANULARITY
+                length = skipped + (len(band) - 1) * stride_bytes + band[0].nbytes
+                try:
+                    window = mmap.mmap(descriptor, length, mmap.MAP_PRIVATE, mmap.PROT_READ, offset=start - skipped)
+                except ValueError:
+                    raise self._shrunk() from None
+                with window:
+                    window.madvise(mmap.MADV_WILLNEED)
+                    band[:] = np.ndarray(band.shape, band.dtype, window, skipped, (stride_bytes, band.itemsize))
 
     def refuse_lfs_pointer(self) -> None:
         if self.size <= MAX_LFS_POINTER_BYTES and self.read(0, self.size).startswith(LFS_POINTER_START):
             raise CheckpointError(
                 f"{self.path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {self.path.parent}."
             )
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
+        try:
+            with open(self.path, "rb", buffering=0) as stream:
+                yield stream.fileno()
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {self.path}: {error.strerror}.") from error
+
+    def _shrunk(self) -> CheckpointError:
+        return CheckpointError(f"{self.path} has shrunk since it was opened. Is it being replaced?")
 
     def _check_range(self, offset: int, count: int) -> None:
         if offset < 0 or count < 0 or offset + count > self.size:

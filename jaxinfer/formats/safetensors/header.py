@@ -14,7 +14,6 @@ from jaxinfer.formats.json_files import MAX_JSON_BYTES, parse_json
 LENGTH_BYTES = 8
 FIRST_READ_BYTES = 1 << 17
 """Most headers are shorter, so a file on the hub costs one request."""
-BAND_BYTES = 1 << 20
 MAX_AXES = 8
 
 DTYPES = {
@@ -82,18 +81,12 @@ class FileArray:
         return self.file.read_array(self.offset, self.dtype, self.size).reshape(self.shape)
 
     def read_columns(self, start: int, stop: int) -> np.ndarray:
-        """Whole rows are read, a band at a time: that is faster than a system call for each row's part."""
         rows, width = self.shape
         assert 0 <= start <= stop <= width, (str(self), start, stop)
         if stop - start == width:
             return self.read()
-        itemsize = self.dtype.itemsize
-        band = np.empty((min(rows, max(1, BAND_BYTES // (width * itemsize))), width), self.dtype)
         columns = np.empty((rows, stop - start), self.dtype)
-        for row in range(0, rows, len(band)):
-            part = band[: rows - row]
-            self.file.read_into(self.offset + row * width * itemsize, part)
-            columns[row : row + len(part)] = part[:, start:stop]
+        self.file.read_strided_into(self.offset + start * columns.itemsize, width * columns.itemsize, columns)
         return columns
 
     def expect(self, types: tuple[str, ...], *shape: int | None) -> "FileArray":
