@@ -1,0 +1,73 @@
+"""The Python API, for asyncio. The event loop never waits on the model, a tokenizer, a template or a grammar."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from typing import Any, Self, TypeVar
+
+from jaxinfer.engine.base import BaseLLM
+from jaxinfer.engine.intake import Conversation, Params, Prompt, Prompts
+from jaxinfer.engine.outputs import CompletionOutput, RequestOutput
+from jaxinfer.engine.request import Request
+from jaxinfer.engine.sampling_params import SamplingParams
+from jaxinfer.engine.streams import AsyncStream
+from jaxinfer.errors import EngineError
+
+T = TypeVar("T")
+
+
+class AsyncLLM(BaseLLM):
+    """As `LLM`, with coroutines. Making one blocks while the model loads. Cancelling a call aborts its requests."""
+
+    async def generate(self, prompts: Prompts, sampling_params: Params = None) -> list[RequestOutput]:
+        return await self._results(await self._prepare(self._intake.prepare_batch, prompts, sampling_params))
+
+    async def chat(
+        self, messages: Conversation | Sequence[Conversation], sampling_params: Params = None, **template_options: Any
+    ) -> list[RequestOutput]:
+        prepare = partial(self._intake.prepare_chats, **template_options)
+        return await self._results(await self._prepare(prepare, messages, sampling_params))
+
+    async def stream(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+    ) -> AsyncIterator[CompletionOutput]:
+        with await self.submit(prompt, sampling_params) as stream:
+            async for output in stream:
+                for piece in output.outputs:
+                    yield piece
+
+    async def submit(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> AsyncStream:
+        """Checks and queues one request, so that a bad one is refused before anything streams."""
+        return self._start([await self._prepare(self._intake.prepare, prompt, sampling_params)], AsyncStream)[0]
+
+    async def wait_for_failure(self) -> EngineError:
+        """Returns when the engine dies or is closed."""
+        return await asyncio.wrap_future(self._engine.stopped)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        await asyncio.to_thread(self.__exit__, kind, *exception)
+
+    @cached_property
+    def _text_threads(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(4, "jaxinfer-text")
+
+    @cached_property
+    def _grammar_threads(self) -> ThreadPoolExecutor:
+        """Apart from the others, so that slow grammars hold up no plain request."""
+        return ThreadPoolExecutor(2, "jaxinfer-grammar")
+
+    async def _prepare(self, prepare: Callable[[Any, Any], T], prompts: Any, params: Params) -> T:
+        listed = params if isinstance(params, Sequence) else [params]
+        has_grammar = any(isinstance(each, SamplingParams) and each.structured_outputs for each in listed)
+        threads = self._grammar_threads if has_grammar else self._text_threads
+        return await asyncio.get_running_loop().run_in_executor(threads, prepare, prompts, params)
+
+    async def _results(self, requests: list[Request]) -> list[RequestOutput]:
+        with contextlib.ExitStack() as running:
+            streams = [running.enter_context(stream) for stream in self._start(requests, AsyncStream, whole=True)]
+            return [await stream.result() for stream in streams]

@@ -1,0 +1,56 @@
+"""How long a step takes on this machine, by its number of tokens, learnt from the steps that have run."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+_SAMPLES = 5
+_SHORTEST_MEMORY_STEPS = 32
+
+
+@dataclass
+class _Timings:
+    seconds: deque[float] = field(default_factory=lambda: deque(maxlen=_SAMPLES))
+    trusted_until_step: int = 0
+
+
+class StepCosts:
+    """Timings expire, and the sooner the fewer they are, so that one slow step does not rule out its size for good."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._timings: dict[int, _Timings] = {}
+
+    def record(self, tokens: int, seconds: float) -> None:
+        self._steps += 1
+        timings = self._timings.setdefault(_size_class(tokens), _Timings())
+        timings.seconds.append(seconds)
+        timings.trusted_until_step = self._steps + (_SHORTEST_MEMORY_STEPS << len(timings.seconds))
+
+    def curve(self) -> "CostCurve":
+        # Noise only ever adds time.
+        trusted = (item for item in self._timings.items() if item[1].trusted_until_step > self._steps)
+        return CostCurve({size: min(timings.seconds) for size, timings in trusted})
+
+
+@dataclass(frozen=True)
+class CostCurve:
+    seconds_by_size: dict[int, float]
+
+    def at_least(self, tokens: int) -> float:
+        """A size with no timing is given the lowest plausible one, so that it gets tried."""
+        size = _size_class(tokens)
+        if size in self.seconds_by_size:
+            return self.seconds_by_size[size]
+        return max((seconds * min(1, size / known) for known, seconds in self.seconds_by_size.items()), default=0)
+
+    def tokens_within(self, limit_seconds: float) -> int:
+        """The largest step that is sure to take no longer, given that no token costs more than those before it."""
+        timings = self.seconds_by_size.items()
+        sure = max((size * limit_seconds / seconds for size, seconds in timings if seconds <= limit_seconds), default=0)
+        return int(sure)
+
+
+def _size_class(tokens: int) -> int:
+    """Rounded up to three significant bits: 1 to 8, 10, 12, 14, 16, 20..."""
+    spacing = 1 << max(0, tokens.bit_length() - 3)
+    return -(-tokens // spacing) * spacing

@@ -1,0 +1,125 @@
+"""The engine's own thread, and the few calls that any other thread may make."""
+
+import logging
+import queue
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+
+from jaxinfer.engine.mailbox import Mailbox
+from jaxinfer.engine.outputs import EngineStats
+from jaxinfer.engine.request import Request
+from jaxinfer.engine.stepper import Stepper
+from jaxinfer.engine.watchdog import Watchdog
+from jaxinfer.errors import EngineError
+from jaxinfer.runtime.startup import compilation_count
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, stepper: Stepper, step_timeout_seconds: float, lost: Future[EngineError]) -> None:
+        """`lost` is set if no step can ever run again."""
+        self.failure: EngineError | None = None
+        self.stopped: Future[EngineError] = Future()
+        self.stopped.set_running_or_notify_cancel()  # No waiter can cancel it for the others.
+        # New requests, the id of one to abort, or None to stop. A SimpleQueue may be used even from a finalizer.
+        self._inbox: queue.SimpleQueue[Sequence[Request] | str | None] = queue.SimpleQueue()
+        self._lock = threading.RLock()
+        self._unfinished: dict[str, Mailbox] = {}
+        self._stats = EngineStats()
+        self._is_stuck = False
+        self._watchdog = Watchdog(step_timeout_seconds, self._give_up)
+        self._thread = threading.Thread(target=self._run, args=(stepper,), name="jaxinfer-engine", daemon=True)
+        self._thread.start()
+        lost.add_done_callback(lambda done: self._give_up(done.result()))
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        with self._lock:
+            if self.failure:
+                raise EngineError(*self.failure.args)
+            self._unfinished |= {request.request_id: request.mailbox for request in requests}
+            self._inbox.put(requests)
+
+    def abort(self, request_id: str) -> None:
+        if not self.failure:
+            self._inbox.put(request_id)
+
+    def stats(self) -> EngineStats:
+        with self._lock:
+            running = 0 if self.failure else self._stats.requests_running
+            waiting = len(self._unfinished) - running
+        return replace(
+            self._stats, requests_running=running, requests_waiting=waiting, compilations_total=compilation_count()
+        )
+
+    def close(self, wait_seconds: float | None = None) -> None:
+        """Fails what is unfinished at once. The memory is freed when the step that is running ends."""
+        self._stop(EngineError("The engine has been closed."))
+        self._wait_for_thread(wait_seconds)
+
+    def abandon(self, wait_seconds: float) -> None:
+        """As `close`, but takes no lock, since a finalizer may run while its thread holds one."""
+        self._inbox.put(None)
+        self._wait_for_thread(wait_seconds)
+
+    def _wait_for_thread(self, seconds: float | None) -> None:
+        if threading.current_thread() is self._thread:
+            return
+        # In short waits, since the step may be found stuck meanwhile.
+        waited = 0.0
+        while self._thread.is_alive() and not self._is_stuck and (seconds is None or waited < seconds):
+            self._thread.join(0.1)
+            waited += 0.1
+
+    def _run(self, stepper: Stepper) -> None:
+        try:
+            while self._read_inbox(stepper) and not self.failure:
+                with self._watchdog:
+                    stepper.turn(self._report)
+        except Exception as error:
+            failure = error if isinstance(error, EngineError) else EngineError(f"The engine failed: {error!r}")
+            logger.error("%s", failure, exc_info=failure is not error)
+            self._stop(EngineError(*failure.args))
+        finally:
+            self._stop(EngineError("The engine has been closed."))
+            with self._watchdog:
+                stepper.close()
+            self._watchdog.stop()
+
+    def _read_inbox(self, stepper: Stepper) -> bool:
+        """Waits only if there is nothing else to do. False means stop."""
+        while stepper.is_idle or not self._inbox.empty():
+            message = self._inbox.get()
+            if message is None:
+                return False
+            if isinstance(message, str):
+                stepper.abort(message)
+            else:
+                for request in message:
+                    stepper.add(request)
+        return True
+
+    def _report(self, stats: EngineStats, finished_ids: list[str]) -> None:
+        with self._lock:
+            if not self.failure:
+                self._stats = stats
+                for request_id in finished_ids:
+                    del self._unfinished[request_id]
+
+    def _give_up(self, failure: EngineError) -> None:
+        logger.error("%s", failure)
+        self._is_stuck = True
+        self._stop(failure)
+
+    def _stop(self, failure: EngineError) -> None:
+        with self._lock:
+            if self.failure:
+                return
+            self.failure = failure
+            unfinished, self._unfinished = self._unfinished, {}
+        for mailbox in unfinished.values():
+            mailbox.fail(failure)
+        self._inbox.put(None)
+        self.stopped.set_result(failure)

@@ -1,0 +1,172 @@
+"""The pages of one kind of KV cache: which are held, and which still hold a prefix worth reusing."""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass
+class PageTable:
+    """One sequence's pages in one pool, by position."""
+
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    first_held: int = 0
+    """Earlier pages have left the window, and read 0."""
+    published: int = 0
+
+
+class SwapSpace:
+    """Host copies of evicted pages, by key. The least recently used makes room."""
+
+    def __init__(self, page_count: int) -> None:
+        self._page_count = page_count
+        self._pages: OrderedDict[bytes, int] = OrderedDict()
+        self._busy: set[int] = set()
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._pages
+
+    def use(self, key: bytes) -> int:
+        """The copy's page, which is not overwritten before `end_step`."""
+        self._pages.move_to_end(key)
+        self._busy.add(self._pages[key])
+        return self._pages[key]
+
+    def add(self, key: bytes) -> int | None:
+        """The page to copy into, if a copy is needed and there is room."""
+        if key in self._pages or len(self._busy) == self._page_count:
+            return None
+        is_full = len(self._pages) == self._page_count
+        self._pages[key] = self._pages.popitem(last=False)[1] if is_full else len(self._pages)
+        return self.use(key)
+
+    def end_step(self) -> None:
+        self._busy.clear()
+
+    def clear(self) -> None:
+        self._pages.clear()
+        self._busy.clear()
+
+
+class PagePool:
+    """A full page is published under a key that stands for every token up to its end, and from then on is only read.
+
+    It stays in the cache after its last holder lets go, until the page is needed; then it moves to swap space. So a
+    preempted sequence needs no state here: it comes back as a prefix hit, and recomputes whatever was lost.
+    """
+
+    def __init__(self, page_count: int, swap_page_count: int, page_tokens: int, window: int | None) -> None:
+        self.page_count, self.page_tokens, self.window = page_count, page_tokens, window
+        self._holders = [0] * page_count
+        self._empty = list(reversed(range(page_count)))
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+        self._swap = SwapSpace(swap_page_count)
+        self._swap_out: list[tuple[int, int]] = []
+        self._swap_in: list[tuple[int, int]] = []
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
+    def reusable_lengths(self, keys: Sequence[bytes]) -> set[int]:
+        """The numbers of leading pages after which a sequence could go on: all that it would see there is cached."""
+        lengths, last_missing = {0}, -1
+        for index, key in enumerate(keys):
+            if key not in self._page_of and key not in self._swap:
+                if self.window is None:
+                    break
+                last_missing = index
+            if last_missing < self._first_seen((index + 1) * self.page_tokens):
+                lengths.add(index + 1)
+        return lengths
+
+    def pages_to_admit(self, keys: Sequence[bytes], tokens: int, step_tokens: int) -> int:
+        """The most free pages that it takes to reuse `keys` and read on to `tokens`."""
+        first = self._first_seen(len(keys) * self.page_tokens)
+        held = self.pages_for(tokens) - first
+        if self.window is not None:
+            held = min(held, self.pages_for(self.window - 1 + step_tokens) + 1)
+        return held - sum(key in self._page_of and self._holders[self._page_of[key]] > 0 for key in keys[first:])
+
+    def reuse(self, keys: Sequence[bytes]) -> PageTable:
+        first = self._first_seen(len(keys) * self.page_tokens)
+        # Everything is claimed before any page is taken, since taking one evicts another.
+        swapped = {key: self._swap.use(key) for key in keys[first:] if key not in self._page_of}
+        for page in (self._page_of[key] for key in keys[first:] if key not in swapped):
+            self._holders[page] += 1
+            self._idle.pop(page, None)
+        for key, swap_page in swapped.items():
+            page = self._take()
+            self._page_of[key], self._key_of[page] = page, key
+            self._swap_in.append((page, swap_page))
+        return PageTable(array("i", [0] * first + [self._page_of[key] for key in keys[first:]]), first, len(keys))
+
+    def can_grow(self, table: PageTable, tokens: int) -> bool:
+        return self.pages_for(tokens) - len(table.pages) <= self.free_pages
+
+    def grow(self, table: PageTable, tokens: int) -> None:
+        while len(table.pages) * self.page_tokens < tokens:
+            table.pages.append(self._take())
+
+    def publish(self, table: PageTable, keys: Sequence[bytes]) -> None:
+        """Offers the first `len(keys)` pages for reuse."""
+        for index in range(max(table.published, table.first_held), len(keys)):
+            if keys[index] not in self._page_of:
+                self._page_of[keys[index]], self._key_of[table.pages[index]] = table.pages[index], keys[index]
+        table.published = len(keys)
+
+    def slide(self, table: PageTable, position: int) -> None:
+        """Lets go of the pages that no token from `position` on can see."""
+        while table.first_held < self._first_seen(position):
+            self._let_go(table.pages[table.first_held], keep=True)
+            table.pages[table.first_held] = 0
+            table.first_held += 1
+
+    def release(self, table: PageTable, *, keep: bool) -> None:
+        # Last page first, so that the end of a prefix is evicted before its start.
+        for page in reversed(table.pages[table.first_held :]):
+            self._let_go(page, keep=keep)
+
+    def take_moves(self) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
+        """The copies out and in, as (page, swap page), that must come before the step being planned."""
+        moves, self._swap_out, self._swap_in = (self._swap_out, self._swap_in), [], []
+        self._swap.end_step()
+        return moves
+
+    def forget_prefixes(self) -> None:
+        self._empty += self._idle
+        for cache in (self._idle, self._page_of, self._key_of, self._swap, self._swap_out, self._swap_in):
+            cache.clear()
+
+    def _first_seen(self, position: int) -> int:
+        return 0 if self.window is None else max(0, position - self.window + 1) // self.page_tokens
+
+    def _take(self) -> int:
+        page = self._empty.pop() if self._empty else self._evict()
+        self._holders[page] = 1
+        return page
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        key = self._key_of.pop(page)
+        del self._page_of[key]
+        if (swap_page := self._swap.add(key)) is not None:
+            self._swap_out.append((page, swap_page))
+        return page
+
+    def _let_go(self, page: int, *, keep: bool) -> None:
+        self._holders[page] -= 1
+        if self._holders[page]:
+            return
+        if page in self._key_of and keep:
+            self._idle[page] = None
+            return
+        if page in self._key_of:
+            del self._page_of[self._key_of.pop(page)]
+        self._empty.append(page)

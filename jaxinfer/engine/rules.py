@@ -1,0 +1,109 @@
+"""Turns a choice's sampling settings, and the tokens it has so far, into the readout for its next token."""
+
+import copy
+import struct
+from array import array
+from collections.abc import Collection, Iterable, Sequence
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+
+from jaxinfer.engine.sampling_params import SamplingParams
+from jaxinfer.runtime.step import LogitEdits, Readout
+from jaxinfer.text.grammar import Grammar
+
+
+class Rules:
+    """Each token costs the same however many came before, apart from copying the edits."""
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt_token_ids: Sequence[int],
+        *,
+        seed: int,
+        choice_index: int,
+        stop_token_ids: Collection[int],
+        banned_token_ids: Iterable[int],
+        grammar: Grammar | None,
+    ) -> None:
+        self.params: Any = params  # No setting is None by now.
+        self.grammar = grammar and grammar.copy()
+        self._stream = struct.pack("<QI", seed % 2**64, choice_index)
+        self._position = len(prompt_token_ids)
+        self._first_stop_position = self._position + params.min_tokens
+        self._stop_token_ids = list(stop_token_ids)
+        self._has_penalties = bool(
+            params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        )
+        self._generated: set[int] = set()
+
+        self._entry_of: dict[int, int] = {}
+        self._token_ids, self._penalties, self._biases = array("i"), array("f"), array("f")
+        for token_id in set(prompt_token_ids) if params.repetition_penalty != 1 else ():
+            self._penalties[self._entry(token_id)] = self.params.repetition_penalty
+        for token_id, bias in (params.logit_bias or {}).items():
+            self._biases[self._entry(token_id)] = bias
+        for token_id in banned_token_ids:
+            self._biases[self._entry(token_id)] = -np.inf
+
+    def readout(self, row: int) -> Readout:
+        params = self.params
+        allowed = self.grammar and self.grammar.allowed()
+        too_soon = self._position < self._first_stop_position and self._can_go_on(allowed)
+        barred = [self._entry(token_id) for token_id in self._stop_token_ids] if too_soon else []
+        edits = None
+        if self._token_ids:
+            edits = LogitEdits(np.array(self._token_ids), np.array(self._penalties), np.array(self._biases))
+            edits.biases[barred] = -np.inf
+        return Readout(
+            row,
+            top_logprobs=params.logprobs,
+            temperature=params.temperature,
+            top_k=params.top_k,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            uniform=self._uniform() if params.temperature else 0.0,
+            edits=edits,
+            allowed=allowed,
+        )
+
+    def advance(self, token_id: int) -> None:
+        self._position += 1
+        if self.grammar:
+            self.grammar.advance(token_id)
+        if self._has_penalties:
+            entry = self._entry(token_id)
+            self._penalties[entry] = self.params.repetition_penalty
+            self._biases[entry] -= self.params.frequency_penalty
+            if token_id not in self._generated:
+                self._biases[entry] -= self.params.presence_penalty
+                self._generated.add(token_id)
+
+    def fork(self) -> "Rules":
+        """A copy to advance over tokens that are only guessed."""
+        fork = copy.copy(self)
+        fork.grammar = self.grammar and self.grammar.copy()
+        fork._generated, fork._entry_of = set(self._generated), dict(self._entry_of)
+        fork._token_ids, fork._penalties, fork._biases = self._token_ids[:], self._penalties[:], self._biases[:]
+        return fork
+
+    def _entry(self, token_id: int) -> int:
+        if token_id not in self._entry_of:
+            self._entry_of[token_id] = len(self._token_ids)
+            self._token_ids.append(token_id)
+            self._penalties.append(1)
+            self._biases.append(0)
+        return self._entry_of[token_id]
+
+    def _can_go_on(self, allowed: np.ndarray | None) -> bool:
+        """A grammar that allows nothing but a stop token overrides `min_tokens`."""
+        if allowed is None:
+            return True
+        allowed_stops = sum(int(allowed[token_id // 32]) >> token_id % 32 & 1 for token_id in self._stop_token_ids)
+        return int(np.bitwise_count(allowed.view(np.uint32)).sum()) > allowed_stops
+
+    def _uniform(self) -> float:
+        digest = blake2b(self._stream + struct.pack("<I", self._position), digest_size=8).digest()
+        return (int.from_bytes(digest, "little") >> 11) / 2**53

@@ -1,0 +1,59 @@
+"""What the engine needs to know of a model's tokens, with or without a tokenizer."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+from jaxinfer.errors import CheckpointError, RequestError
+from jaxinfer.formats.checkpoint import Checkpoint
+from jaxinfer.text.grammar import GrammarCompiler
+from jaxinfer.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    rows: int
+    """The model's, which may be more than the tokenizer has tokens."""
+    eos_token_ids: frozenset[int]
+    tokenizer: Tokenizer | None
+    missing_token_ids: tuple[int, ...] = ()
+    why_no_tokenizer: str = ""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, rows: int) -> "Vocabulary":
+        ends = set()
+        for config in (checkpoint.config, checkpoint.config.get("text_config") or {}, checkpoint.generation_config):
+            listed = config.get("eos_token_id")
+            ends |= {id_ for id_ in (listed if isinstance(listed, list | tuple) else [listed]) if isinstance(id_, int)}
+        try:
+            tokenizer = checkpoint.load_tokenizer()
+        except CheckpointError as error:
+            logger.warning("Only prompts given as token ids will work. %s", error)
+            return cls(rows, _below(rows, ends), None, why_no_tokenizer=str(error))
+        missing = tuple(_below(rows, tokenizer.missing_token_ids))
+        return cls(rows, _below(rows, ends | tokenizer.eos_token_ids), tokenizer, missing)
+
+    @cached_property
+    def grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.require_tokenizer(), self.rows, self.eos_token_ids)
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"This needs a tokenizer; without one, only token ids work. {self.why_no_tokenizer}")
+        return self.tokenizer
+
+    def spell(self, token_id: int) -> str | None:
+        return self.tokenizer.token_bytes(token_id).decode(errors="replace") if self.tokenizer else None
+
+    def check_ids(self, token_ids: Collection[int], where: str) -> None:
+        """JAX would clamp an id that is out of range, and say nothing."""
+        if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self.rows:
+            wrong = next(token_id for token_id in token_ids if not 0 <= token_id < self.rows)
+            raise RequestError(f"{where} has the token id {wrong}; this model's ids are 0 to {self.rows - 1}.")
+
+
+def _below(rows: int, token_ids: Collection[int]) -> frozenset[int]:
+    return frozenset(token_id for token_id in token_ids if 0 <= token_id < rows)
