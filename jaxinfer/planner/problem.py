@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from jaxinfer.errors import UsageError
 from jaxinfer.models.description import ModelDescription
 from jaxinfer.models.parts import Part
 from jaxinfer.ops.choice import BackendChoice, choose_backend
@@ -33,6 +34,13 @@ class Problem:
     options: EngineOptions
     job: Job | None = None
     draft: ModelDescription | None = None
+
+    def __post_init__(self) -> None:
+        if self.draft and {*self.model.cache_windows, *self.draft.cache_windows} != {None}:
+            raise UsageError(
+                "A draft model shares the model's KV pages, which sliding-window layers do not allow. "
+                """Use --speculative-config '{"method": "ngram"}'."""
+            )
 
     @cached_property
     def target(self) -> Target:

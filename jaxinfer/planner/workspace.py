@@ -1,4 +1,4 @@
-"""The temporaries and results of one step, on one device."""
+"""The temporaries and results of one step, on one device. Tests compare them with what the compiler reports."""
 
 from collections.abc import Iterable
 
@@ -7,8 +7,10 @@ from jaxinfer.planner.problem import Problem, Setup
 from jaxinfer.quant.encoding import ceil_div
 from jaxinfer.quant.kv import PAGE_TOKENS
 
-_FLOAT32 = 4
+_FLOAT32_BYTES = 4
+# The residual on its way in and out, its norm, a block's update, and the next step's, which may be under way.
 _HIDDEN_COPIES = 6
+# The logits themselves, and the sampler's temporaries.
 _LOGIT_COPIES = 5
 
 
@@ -18,8 +20,10 @@ def block_workspace_bytes(problem: Problem, setup: Setup, parts: Iterable[Part],
     if not widths:
         return 0
     page_tables = len(problem.model.cache_windows) * setup.step.sequences * ceil_div(setup.context_tokens, PAGE_TOKENS)
-    return _FLOAT32 * (tokens * (2 * max(widths) + _HIDDEN_COPIES * problem.model.config.hidden_size) + 2 * page_tables)
+    return _FLOAT32_BYTES * (
+        tokens * (max(widths) + _HIDDEN_COPIES * problem.model.config.hidden_size) + 2 * page_tables
+    )
 
 
 def logits_workspace_bytes(problem: Problem, setup: Setup) -> int:
-    return _LOGIT_COPIES * _FLOAT32 * setup.step.logit_rows * problem.model.config.vocab_size
+    return _LOGIT_COPIES * _FLOAT32_BYTES * setup.step.logit_rows * problem.model.config.vocab_size
