@@ -1,5 +1,6 @@
 """What `LLM` and `AsyncLLM` share: loading a planned model, describing it, and closing it."""
 
+import atexit
 import contextlib
 import logging
 import os
@@ -121,8 +122,8 @@ class BaseLLM:
             speculator=_speculator(options, runners[1:]),
         )
         self._engine = Engine(stepper, timeout_seconds, runners[0].lost)
-        # This also runs when the interpreter exits.
-        weakref.finalize(self, self._engine.abandon, _GRACE_SECONDS)
+        # Registered now, it runs at exit before JAX's own handlers take the devices away.
+        atexit.register(weakref.finalize(self, self._engine.abandon, _GRACE_SECONDS))
 
     def _start(self, requests: Sequence[Request], kind: type[AnyStream], *, whole: bool = False) -> list[AnyStream]:
         for request in requests:

@@ -1,5 +1,6 @@
 """How long a step takes on this machine, by its number of tokens, learnt from the steps that have run."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -43,11 +44,11 @@ class CostCurve:
             return self.seconds_by_size[size]
         return max((seconds * min(1, size / known) for known, seconds in self.seconds_by_size.items()), default=0)
 
-    def tokens_within(self, limit_seconds: float) -> int:
-        """The largest step that is sure to take no longer, given that no token costs more than those before it."""
+    def may_be_within(self, tokens: int, limit_seconds: float) -> bool:
+        """Whether it is worth a try: nothing says that it takes longer, and it cannot take twice as long."""
         timings = self.seconds_by_size.items()
-        sure = max((size * limit_seconds / seconds for size, seconds in timings if seconds <= limit_seconds), default=0)
-        return int(sure)
+        at_most = min((seconds * max(1, tokens / known) for known, seconds in timings), default=math.inf)
+        return self.at_least(tokens) <= limit_seconds and at_most <= 2 * limit_seconds
 
 
 def _size_class(tokens: int) -> int:

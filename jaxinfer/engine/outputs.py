@@ -81,3 +81,7 @@ class EngineStats:
     accepted_draft_tokens_total: int = 0
     steps_total: int = 0
     compilations_total: int = 0
+    dispatch_seconds_total: float = 0.0
+    """Spent submitting steps. On a CPU that can include running them."""
+    wait_seconds_total: float = 0.0
+    """Spent waiting for submitted steps."""

@@ -61,7 +61,7 @@ class Scheduler(Generic[S]):
         decoding = [sequence for sequence in self.running if sequence.lag == 1][:share]
         spans = [span for sequence in decoding if (span := self._advance(sequence, 1))]
         readers = [sequence for sequence in self.running if sequence.lag > 1]
-        if readers or self.waiting:
+        if readers or self._may_start_beside(readers):
             budget = min(self.token_budget, pace(spans)) if pace else self.token_budget
             spans += self._read_prompts(readers, budget - len(spans))
         return spans

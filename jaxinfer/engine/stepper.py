@@ -2,9 +2,10 @@
 
 import logging
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from jaxinfer.engine.costs import StepCosts
 from jaxinfer.engine.outputs import EngineStats, RequestOutput
@@ -63,7 +64,7 @@ class Stepper:
         self._requests: dict[str, Request] = {}
         self._flights: deque[_Flight] = deque()
         self._undelivered: dict[Request, JaxinferError | None] = {}
-        self._totals: Counter[str] = Counter()
+        self._totals: defaultdict[str, Any] = defaultdict(int)
         self._last_finish_time = 0.0
         self._failures_in_a_row = 0
         self._submit_blocks = True
@@ -111,11 +112,12 @@ class Stepper:
         if not any(span.sequence.request.is_paced for span in decodes):
             return self._scheduler.token_budget
         curve = self._costs.curve()
-        tokens = curve.tokens_within(max(_PACE_SECONDS, _PACE_IN_DECODE_STEPS * curve.at_least(len(decodes))))
-        # A step is padded to a bucket, so it may as well fill one.
-        buckets = self._runner.layout.token_buckets
-        least = next((bucket for bucket in buckets if bucket >= len(decodes) + _LEAST_PROMPT_TOKENS), buckets[-1])
-        return max((bucket for bucket in buckets if least <= bucket <= tokens), default=least)
+        limit_seconds = max(_PACE_SECONDS, _PACE_IN_DECODE_STEPS * curve.at_least(len(decodes)))
+        # A step is padded to a bucket, so it may as well fill one; powers of two bridge the gaps between few buckets.
+        budget = self._scheduler.token_budget
+        sizes = sorted({*self._runner.layout.token_buckets, *(1 << bit for bit in range(budget.bit_length()))})
+        least = next((size for size in sizes if size >= len(decodes) + _LEAST_PROMPT_TOKENS), budget)
+        return max([least, *(size for size in sizes if curve.may_be_within(size, limit_seconds))])
 
     def _submit(self) -> bool:
         """Starts the next step, if there is one."""
@@ -149,6 +151,7 @@ class Stepper:
 
     def _collect(self) -> None:
         """Waits for the oldest step."""
+        started = time.perf_counter()
         try:
             results = self._flights[0].pending.result()
         except Exception as error:
@@ -159,6 +162,8 @@ class Stepper:
         self._last_finish_time, self._failures_in_a_row = now, 0
         self._submit_blocks = flight.submit_seconds > _BLOCKING_SHARE * seconds
         self._totals["steps_total"] += 1
+        self._totals["dispatch_seconds_total"] += flight.submit_seconds
+        self._totals["wait_seconds_total"] += now - started
         if compilation_count() == flight.compilations:
             self._costs.record(flight.tokens, seconds)
 

@@ -85,6 +85,7 @@ def test_ids_with_no_token_are_never_drawn_but_count_in_log_probabilities():
     assert (greedy.token_id, greedy.rank) == (LOGITS[:SAMPLEABLE].argmax(), 11)
 
 
+@pytest.mark.smoke
 def test_log_probabilities_are_the_models_own_whatever_the_settings():
     expected = LOGITS - np.log(np.exp(LOGITS.astype(np.float64)).sum())
     order = np.argsort(-LOGITS)
@@ -126,6 +127,7 @@ def test_a_row_that_is_not_numbers_gives_no_token_and_spares_the_others(fault):
     assert sound == run(LOGITS, [draws])[0]
 
 
+@pytest.mark.smoke
 def test_nothing_compiles_after_warming_up_on_a_mesh(caplog):
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("model",))
     logits = jax.device_put(LOGITS[None], jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(None, None)))

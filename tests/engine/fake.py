@@ -1,0 +1,183 @@
+"""A runner with no model. It checks every read of its cache, and its clock is its own."""
+
+from concurrent.futures import Future
+from functools import partial
+from types import SimpleNamespace
+
+from jaxinfer import SamplingParams
+from jaxinfer.engine import draft_model, stepper
+from jaxinfer.engine.intake import Intake
+from jaxinfer.engine.vocabulary import Vocabulary
+from jaxinfer.quant.kv import PAGE_TOKENS
+from jaxinfer.runtime.step import TokenResult
+
+VOCAB, EOS = 8, 7
+
+
+class Violation(BaseException):
+    """Not an Exception, so that the engine cannot take it for a failed step and carry on."""
+
+
+def require(holds, what):
+    if not holds:
+        raise Violation(what)
+
+
+def state_after(token_ids, state=0):
+    for token_id in token_ids:
+        state = hash((state, token_id))
+    return state
+
+
+def next_token(state, last, surprise_one_in=6):
+    """Mostly a loop that can be guessed, with surprises that depend on every token so far."""
+    return (state >> 8) % EOS if state % surprise_one_in == 0 else (last + 1) % EOS
+
+
+def score(state):
+    return -(state % 1000) / 100
+
+
+def continuation(prompt, count, model=next_token):
+    token_ids = list(prompt)
+    for _ in range(count):
+        token_ids.append(model(state_after(token_ids), token_ids[-1]))
+    return token_ids[len(prompt) :]
+
+
+class FakeRunner:
+    def __init__(
+        self, windows=(None,), pages=(64,), swap_pages=None, buckets=(16, 64), seqs=8, depth=1, model=next_token
+    ):
+        self.windows, self.model = windows, model
+        self.layout = SimpleNamespace(
+            page_counts=pages,
+            swap_page_counts=swap_pages or (0,) * len(pages),
+            token_buckets=buckets,
+            max_num_seqs=seqs,
+            pipeline_parallel_size=depth,
+        )
+        self.lost = Future()
+        self.clock = SimpleNamespace(now=0.0)
+        self.seconds_for = lambda tokens: 0.01 + 0.0001 * tokens
+        self.failures = []
+        self.steps = []
+        self.in_flight = self.most_in_flight = 0
+        self.is_closed = False
+        self._wipe()
+
+    def submit(self, step):
+        self.steps.append(step)
+        tokens = sum(len(chunk.token_ids) for chunk in step.chunks)
+        require(tokens <= self.layout.token_buckets[-1], "over the token budget")
+        require(len(step.chunks) <= self.layout.max_num_seqs, "too many sequences")
+        self._swap(step)
+        # A real step writes a layer's keys before it reads any, whatever the order of its chunks.
+        written, rows = set(), []
+        for chunk in step.chunks:
+            rows += self._write(chunk, written)
+        for chunk in step.chunks:
+            self._check_reads(chunk)
+        results = [self._read_out(readout, *rows[readout.row]) for readout in step.readouts]
+        self.in_flight += 1
+        self.most_in_flight = max(self.most_in_flight, self.in_flight)
+        return SimpleNamespace(result=partial(self._finish, results, tokens))
+
+    def close(self):
+        self.is_closed = True
+
+    def _finish(self, results, tokens):
+        self.in_flight -= 1
+        self.clock.now += self.seconds_for(tokens)
+        if self.failures:
+            self._wipe()
+            raise self.failures.pop()
+        return results
+
+    def _wipe(self):
+        self._pages = [[[None] * PAGE_TOKENS for _ in range(count)] for count in self.layout.page_counts]
+        self._swapped = [[None] * count for count in self.layout.swap_page_counts]
+
+    def _swap(self, step):
+        require(len({(pool, to) for pool, _, to in step.swap_out}) == len(step.swap_out), "two copies to one swap page")
+        for pool, page, swap_page in step.swap_out:
+            self._swapped[pool][swap_page] = list(self._pages[pool][page])
+        for pool, page, swap_page in step.swap_in:
+            self._pages[pool][page] = list(self._swapped[pool][swap_page])
+
+    def _slot(self, chunk, pool, position):
+        slot = self._pages[pool][chunk.page_tables[pool][position // PAGE_TOKENS]][position % PAGE_TOKENS]
+        require(slot is not None, "read a slot that was never written")
+        return slot
+
+    def _write(self, chunk, written):
+        state = self._slot(chunk, 0, chunk.first_position - 1)[1] if chunk.first_position else 0
+        rows, own = [], set()
+        for position, token_id in enumerate(chunk.token_ids, chunk.first_position):
+            state = state_after([token_id], state)
+            rows.append((state, token_id))
+            for pool, table in enumerate(chunk.page_tables):
+                self._pages[pool][table[position // PAGE_TOKENS]][position % PAGE_TOKENS] = (token_id, state)
+                own.add((pool, table[position // PAGE_TOKENS]))
+        require(self.may_write_twice or written.isdisjoint(own), "a page has two writers")
+        written |= own
+        return rows
+
+    may_write_twice = False
+
+    def _check_reads(self, chunk):
+        """Each slot holds a hash of all tokens up to it, so a slot of any other sequence breaks the chain."""
+        stop = chunk.first_position + len(chunk.token_ids)
+        for pool, window in enumerate(self.windows):
+            first = max(0, chunk.first_position - window + 1) if window else 0
+            require(not any(chunk.page_tables[pool][: first // PAGE_TOKENS]), "a page outside the window is held")
+            slots = [self._slot(chunk, pool, position) for position in range(first, stop)]
+            before = [None if first else 0] + [state for _, state in slots]
+            for earlier, (token_id, state) in zip(before, slots, strict=False):
+                require(earlier is None or state == state_after([token_id], earlier), "a slot holds another's token")
+            require([token_id for token_id, _ in slots[-len(chunk.token_ids) :]] == list(chunk.token_ids), "lost write")
+            require(slots[-1] == self._slot(chunk, 0, stop - 1), "the pools disagree")
+
+    def _read_out(self, readout, state, last):
+        token_id = self.model(state, last) if readout.given_token is None else readout.given_token
+        return TokenResult(token_id, score(state), 1)
+
+
+class Rig:
+    """A stepper over a fake runner, turned by hand."""
+
+    def __init__(self, monkeypatch, runner, *, prefix_caching=True, speculator=None, max_model_len=4096):
+        clock = SimpleNamespace(perf_counter=lambda: runner.clock.now)
+        for module in (stepper, draft_model):
+            monkeypatch.setattr(module, "time", clock)
+        self.runner = runner
+        self.stepper = stepper.Stepper(runner, runner.windows, prefix_caching=prefix_caching, speculator=speculator)
+        self.intake = fake_intake(max_model_len)
+        self.stats = None
+
+    def add(self, prompt, **settings):
+        request = self.intake.prepare(list(prompt), SamplingParams(temperature=0, **settings))
+        self.stepper.add(request)
+        return request
+
+    def turn(self, count=1):
+        for _ in range(count):
+            self.stepper.turn(lambda stats, _: setattr(self, "stats", stats))
+
+    def finish(self, most_turns=5000):
+        for _ in range(most_turns):
+            if self.stepper.is_idle:
+                return
+            self.turn()
+        raise AssertionError("a request never ended")
+
+    def tokens_computed(self):
+        return sum(len(chunk.token_ids) for step in self.runner.steps for chunk in step.chunks)
+
+
+def fake_intake(max_model_len=4096):
+    return Intake(Vocabulary(VOCAB, frozenset({EOS}), None), max_model_len, {}, seed=0)
+
+
+def unread(request):
+    return request.mailbox.take(lambda: None)
