@@ -1,6 +1,6 @@
 """Turns packed weights into numbers: the one decode that the XLA reference and the Pallas kernels share.
 
-It uses only what Pallas can lower: broadcasts, reshapes and elementwise operations, with the inputs on the first axis.
+It uses only what Pallas can lower: reads, broadcasts and elementwise operations, with the inputs on the first axis.
 """
 
 from collections.abc import Callable
@@ -21,6 +21,8 @@ from jaxinfer.quant.tensor import QuantizedTensor
 _QUADS_PER_BLOCK = BLOCK_INPUTS // 4
 _EACH_BYTE = 0x01010101
 
+Part = Callable[[Array, Any], Array]
+
 
 class Source(Protocol):
     """Some outputs of one weight, wherever it is stored."""
@@ -31,6 +33,10 @@ class Source(Protocol):
 
     def look_up(self, indexes: Array) -> Array:
         """Entries of `codebook_array`."""
+        ...
+
+    def expand(self, rows: Array, count: int, part: Part) -> Array:
+        """Row `r * count + i` of the result is `part(rows[r], i)`. XLA and Triton each want this built their own way."""
         ...
 
 
@@ -44,7 +50,7 @@ def codebook_array(encoding: Encoding) -> np.ndarray | None:
 def decode_blocks(
     encoding: Encoding, source: Source, first_block: Array | int, blocks: int, dtype: Any
 ) -> Float[Array, "inputs *outputs"]:
-    """The weights of `blocks` blocks of inputs, from `first_block` on, which must be a multiple of `blocks`."""
+    """The weights of `blocks` blocks of inputs. `first_block` must be even, and a multiple of `blocks`."""
     span = _Span(source, jnp.asarray(first_block, jnp.int32), blocks)
     return _DECODERS[encoding.kind](encoding, span, jnp.dtype(dtype)).astype(dtype)
 
@@ -58,7 +64,7 @@ class _Span:
     def per_inputs(self, name: str, row_inputs: int, step_inputs: int) -> Array:
         """Reads an array that has a row per `row_inputs` inputs, once for every `step_inputs` inputs."""
         steps = self.blocks * BLOCK_INPUTS // step_inputs
-        step = self.first_block * BLOCK_INPUTS // step_inputs + lax.iota(jnp.int32, steps)
+        step = lax.div(self.first_block, self.blocks) * steps + lax.iota(jnp.int32, steps)
         return self.source.read(name, lax.div(step, row_inputs // step_inputs))
 
     def per_block(self, name: str) -> Array:
@@ -71,6 +77,11 @@ class _Span:
             index = lax.div(index, rows) * rows_per_block + lax.rem(index, rows) + first_row
         return self.source.read("codes", self.first_block * rows_per_block + index)
 
+    def fields(self, words: Array, count: int, width: int, copies: int = 1) -> UInt32[Array, "fields *outputs"]:
+        """Each row's `count` bit fields, lowest first. `copies` has a bit set wherever the field repeats."""
+        mask = np.uint32(((1 << width) - 1) * copies)
+        return self.source.expand(words.astype(jnp.uint32), count, lambda word, index: word >> index * width & mask)
+
 
 def _dense(encoding: Encoding, span: _Span, dtype: np.dtype) -> Array:
     return lax.bitcast_convert_type(span.words(BLOCK_INPUTS, 0, BLOCK_INPUTS), jnp.dtype(encoding.float_type))
@@ -81,18 +92,18 @@ def _affine(encoding: Encoding, span: _Span, dtype: np.dtype) -> Array:
     scales = _group_factor(encoding, span, "scales", step)
     zeros = span.per_inputs("zeros", encoding.group_size, step) if encoding.has_zeros else encoding.zero_point
     if not encoding.has_offsets:
-        return _scaled_codes(_plane_quads(encoding.bits, span), encoding.bits, zeros, scales, dtype)
+        return _scaled_codes(span, _plane_quads(encoding.bits, span), encoding.bits, zeros, scales, dtype)
     offsets = _group_factor(encoding, span, "offsets", step)
     if dtype != jnp.float32 and not encoding.has_zeros:
         # Centred codes keep a narrow float's rounding error in proportion to the weight, not to the offset.
         zeros = 1 << (encoding.bits - 1)
         offsets -= scales * (zeros - encoding.zero_point)
-    values = _scaled_codes(_plane_quads(encoding.bits, span), encoding.bits, zeros, scales, dtype)
+    values = _scaled_codes(span, _plane_quads(encoding.bits, span), encoding.bits, zeros, scales, dtype)
     return values - _repeat(offsets.astype(values.dtype), step)
 
 
 def _table(encoding: Encoding, span: _Span, dtype: np.dtype) -> Array:
-    values = span.source.look_up(_fields(_plane_quads(encoding.bits, span), 4, 8).astype(jnp.int32))
+    values = span.source.look_up(span.fields(_plane_quads(encoding.bits, span), 4, 8).astype(jnp.int32))
     step = _scale_step(encoding, span)
     return values * _repeat(_group_factor(encoding, span, "scales", step), step)
 
@@ -100,43 +111,38 @@ def _table(encoding: Encoding, span: _Span, dtype: np.dtype) -> Array:
 def _lattice(encoding: Encoding, span: _Span, dtype: np.dtype) -> Array:
     lattice = LATTICES[encoding.codebook]
     index_rows = lattice.indexes_per_block // 4
-    indexes = _fields(span.words(lattice.rows_per_block, 0, index_rows), 4, 8)
+    indexes = span.fields(span.words(lattice.rows_per_block, 0, index_rows), 4, 8)
     if lattice.high_bits_per_block:
-        highs = span.per_block("index_highs").astype(jnp.uint32)
-        indexes |= _fields(highs, lattice.indexes_per_block, lattice.index_bits - 8) << 8
+        indexes |= span.fields(span.per_block("index_highs"), lattice.indexes_per_block, lattice.index_bits - 8) << 8
     quads_per_point = lattice.point_inputs // 4
-    quad_indexes = _merge(indexes[:, None] * quads_per_point + _counting(quads_per_point, indexes))
+    quad_indexes = span.source.expand(indexes, quads_per_point, lambda index, quad: index * quads_per_point + quad)
     quads = span.source.look_up(quad_indexes.astype(jnp.int32))
     if lattice.signed:
         # Two's complement of four bytes at once. No point has a zero, so nothing carries.
-        negated = _fields(span.words(lattice.rows_per_block, index_rows, 1), _QUADS_PER_BLOCK, 1, _EACH_BYTE)
+        negated = span.fields(span.words(lattice.rows_per_block, index_rows, 1), _QUADS_PER_BLOCK, 1, _EACH_BYTE)
         quads = (quads ^ (negated * 0xFF)) + negated
-    nibbles = _fields(span.per_block("nibbles").astype(jnp.uint32), 2, 4).astype(jnp.float32)
+    nibbles = span.fields(span.per_block("nibbles"), 2, 4).astype(jnp.float32)
     scales = _group_factor(encoding, span, "scales", 16) * (2 * nibbles + 1) * lattice.step
-    return _scaled_codes(quads ^ np.uint32(0x80 * _EACH_BYTE), 8, 128, scales, dtype)
+    return _scaled_codes(span, quads ^ np.uint32(0x80 * _EACH_BYTE), 8, 128, scales, dtype)
 
 
 def _mixed(encoding: Encoding, span: _Span, dtype: np.dtype) -> Array:
     """Every width is one plane or two, so each quad is read twice, with widths that are data."""
     index = lax.iota(jnp.int32, span.blocks * _QUADS_PER_BLOCK)
-    block, quad = span.first_block + (index >> 3), index & 7
-    bits, starts = span.source.read("block_bits", block), span.source.read("block_starts", block)
-    quad = quad.reshape(bits.shape)
-    low_width = jnp.where(bits == 8, 8, jnp.where(bits >= 4, 4, 2))
+    bits, starts = (span.source.read(name, span.first_block + (index >> 3)) for name in ("block_bits", "block_starts"))
+    quad = (index & 7).reshape(bits.shape)
+    low_width = 2 << (bits >> 2)
 
     def plane(first_rows: Array, width: Array) -> Array:
         words = span.source.read("codes", (first_rows + (quad * width >> 3)).reshape(-1))
-        mask = ((1 << width) - 1).astype(jnp.uint32) * _EACH_BYTE
-        return (words >> (quad * width & 7).astype(jnp.uint32)) & mask
+        return words >> (quad * width & 7).astype(jnp.uint32) & ((1 << width) - 1).astype(jnp.uint32) * _EACH_BYTE
 
-    high_starts = jnp.where(bits == low_width, starts, starts + low_width)
-    quads = plane(starts, low_width) | plane(high_starts, bits - low_width) << low_width.astype(jnp.uint32)
-
-    block = span.first_block + lax.iota(jnp.int32, span.blocks)
-    block_scales = span.source.read("block_scales", block)
-    shifts = (4 * (block & 1)).reshape(block_scales.shape)
-    roots = ((span.source.read("nibbles", block >> 1).astype(jnp.int32) >> shifts & 15) + 1).astype(jnp.float32)
-    return _scaled_codes(quads, 8, (1 << span.per_block("block_bits")) >> 1, block_scales * roots * roots, dtype)
+    high_plane = plane(jnp.where(bits == low_width, starts, starts + low_width), bits - low_width)
+    quads = plane(starts, low_width) | high_plane << low_width.astype(jnp.uint32)
+    nibble_rows = (span.first_block >> 1) + lax.iota(jnp.int32, ceil_div(span.blocks, 2))
+    roots = (span.fields(span.source.read("nibbles", nibble_rows), 2, 4)[: span.blocks] + 1).astype(jnp.float32)
+    zeros = 1 << span.per_block("block_bits") - 1
+    return _scaled_codes(span, quads, 8, zeros, span.per_block("block_scales") * roots * roots, dtype)
 
 
 _DECODERS: dict[str, Callable[[Encoding, _Span, np.dtype], Array]] = {
@@ -151,7 +157,7 @@ _DECODERS: dict[str, Callable[[Encoding, _Span, np.dtype], Array]] = {
 def _plane_quads(bits: int, span: _Span) -> Array:
     quads, bits_done = None, 0
     for width in plane_widths(bits):
-        plane = _fields(span.words(bits, bits_done, width), 8 // width, width, _EACH_BYTE)
+        plane = span.fields(span.words(bits, bits_done, width), 8 // width, width, _EACH_BYTE)
         quads = plane if quads is None else quads | plane << bits_done
         bits_done += width
     assert quads is not None
@@ -171,43 +177,28 @@ def _group_factor(encoding: Encoding, span: _Span, name: str, step: int) -> Floa
     return factor
 
 
-def _scaled_codes(quads: Array, bits: int, zeros: Array | int, scales: Array, dtype: np.dtype) -> Array:
+def _scaled_codes(span: _Span, quads: Array, bits: int, zeros: Array | int, scales: Array, dtype: np.dtype) -> Array:
     """`scales * (code - zeros)`, in `dtype` if its mantissa holds a code, else in float32.
 
     A GPU converts integers to floats slowly, so the code is written into the mantissa of a power of two instead.
     """
     dtype = dtype if bits <= jnp.finfo(dtype).nmant else np.dtype(np.float32)
-    unsigned = np.dtype(f"uint{8 * dtype.itemsize}")
-    power_bits = np.array(2 ** jnp.finfo(dtype).nmant, dtype).view(unsigned)[()]
+    power = 2.0 ** jnp.finfo(dtype).nmant
+    power_bits = int.from_bytes(np.array(power, dtype).tobytes(), "little")
 
-    def plus_power(codes: Array) -> Array:
-        return lax.bitcast_convert_type(codes.astype(unsigned) | power_bits, dtype)
+    def code_plus_power(quad: Array, index: Any) -> Array:
+        if dtype == jnp.float32:
+            return lax.bitcast_convert_type(quad >> 8 * index & 0xFF | power_bits, dtype)
+        pair = quad >> 8 * (index & 1) & 0x00FF00FF | power_bits * 0x00010001
+        return lax.bitcast_convert_type((pair >> 16 * (index >> 1)).astype(jnp.uint16), dtype)
 
     step = 4 * len(quads) // len(scales)
-    if isinstance(zeros, int):
-        centred = plus_power(_fields(quads, 4, 8)) - float(2 ** jnp.finfo(dtype).nmant + zeros)
-    else:
-        centred = plus_power(_fields(quads, 4, 8)) - _repeat(zeros.astype(dtype) + 2.0 ** jnp.finfo(dtype).nmant, step)
-    return centred * _repeat(scales.astype(dtype), step)
-
-
-def _fields(words: Array, count: int, width: int, copies: int = 1) -> Array:
-    """Each row's `count` bit fields, lowest first, as rows. `copies` has a bit set wherever the field repeats."""
-    if count == 1:
-        return words
-    return _merge(words[:, None] >> _counting(count, words) * width) & np.uint32(((1 << width) - 1) * copies)
-
-
-def _counting(count: int, like: Array) -> Array:
-    return lax.broadcasted_iota(jnp.uint32, (1, count) + (1,) * (like.ndim - 1), 1)
+    origin = power + zeros if isinstance(zeros, int) else _repeat(zeros.astype(dtype) + power, step)
+    return (span.source.expand(quads, 4, code_plus_power) - origin) * _repeat(scales.astype(dtype), step)
 
 
 def _repeat(rows: Array, count: int) -> Array:
-    return _merge(jnp.broadcast_to(rows[:, None], (len(rows), count, *rows.shape[1:])))
-
-
-def _merge(array: Array) -> Array:
-    return array.reshape(-1, *array.shape[2:])
+    return jnp.broadcast_to(rows[:, None], (len(rows), count, *rows.shape[1:])).reshape(-1, *rows.shape[1:])
 
 
 @dataclass(frozen=True)
@@ -227,6 +218,10 @@ class _Arrays:
     def look_up(self, indexes: Array) -> Array:
         codebook = jnp.asarray(codebook_array(self.tensor.encoding))
         return codebook.at[indexes].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def expand(self, rows: Array, count: int, part: Part) -> Array:
+        indexes = lax.broadcasted_iota(jnp.uint32, (1, count) + (1,) * self.output_axes, 1)
+        return part(rows[:, None], indexes).reshape(-1, *rows.shape[1:])
 
 
 def decode_tiles(tensor: QuantizedTensor) -> Float[Array, "padded_inputs tiles 64"]:

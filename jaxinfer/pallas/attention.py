@@ -1,0 +1,187 @@
+"""Paged attention over a ragged batch: online softmax, with long contexts split among blocks.
+
+A block's rows are pairs of a token and a query head, all of one sequence and one KV head, so they share each page read.
+"""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxinfer.pallas import triton
+from jaxinfer.pallas.float8 import widen_e4m3, widen_e5m2
+from jaxinfer.pallas.ragged import Share, find_share
+from jaxinfer.pallas.tiles import (
+    LEAST_SPLIT_KEYS,
+    AttentionTile,
+    Card,
+    attention_tile,
+    context_splits,
+    power_of_two_above,
+)
+from jaxinfer.quant.encoding import ceil_div
+from jaxinfer.quant.kv import PAGE_TOKENS, KVPages, decode_stored
+
+# Finite, so that a row which has seen no key yet computes no NaN.
+_NO_SCORE = -1e30
+_INT8_LARGEST = 127
+
+
+class Operands(NamedTuple):
+    """Arrays outside the kernel, references inside it."""
+
+    queries: Float[Array, "tokens heads head_dim"]
+    pages: KVPages
+    page_table: Int[Array, "sequences max_pages"]
+    query_starts: Int[Array, " sequences_plus_1"]
+    context_lengths: Int[Array, " sequences"]
+
+
+def paged_attention(
+    operands: Operands, scale: float, window: int | None, card: Card, interpret: bool
+) -> Float[Array, "tokens heads head_dim"]:
+    queries = operands.queries
+    tokens, heads, head_dim = queries.shape
+    kv_heads = operands.pages.arrays["keys"].shape[1]
+    sequences, max_pages = operands.page_table.shape
+    group = heads // kv_heads
+    tile = attention_tile(card, tokens, group, head_dim, queries.dtype.itemsize)
+    full_blocks = ceil_div(tokens * group, tile.rows)
+    longest_context = max_pages * PAGE_TOKENS if window is None else min(max_pages * PAGE_TOKENS, window + tokens)
+    splits = context_splits(card, tile, full_blocks * kv_heads, longest_context)
+
+    means, log_totals = triton.launch(
+        partial(_kernel, tile=tile, scale=scale, window=window),
+        (operands,),
+        (
+            jax.ShapeDtypeStruct((splits, *queries.shape), queries.dtype if splits == 1 else jnp.float32),
+            jax.ShapeDtypeStruct((splits, tokens, heads), jnp.float32),
+        ),
+        name="paged_attention",
+        grid=(min(full_blocks + min(sequences, tokens) - 1, tokens * ceil_div(group, tile.rows)), kv_heads, splits),
+        warps=tile.warps,
+        stages=tile.stages,
+        interpret=interpret,
+    )
+    out = means[0] if splits == 1 else _join_splits(means, log_totals[..., None]).astype(queries.dtype)
+    return jnp.where(jnp.arange(tokens)[:, None, None] < operands.query_starts[-1], out, 0)
+
+
+def _join_splits(means: Float[Array, "splits tokens heads head_dim"], log_totals: Array) -> Array:
+    shares = jnp.exp2(log_totals - jnp.max(log_totals, axis=0))
+    return jnp.sum(jnp.where(shares > 0, shares * means, 0), axis=0) / jnp.sum(shares, axis=0)
+
+
+def _kernel(
+    operands: Operands, results: tuple[jax.Ref, jax.Ref], *, tile: AttentionTile, scale: float, window: int | None
+) -> None:
+    block, kv_head, split = (pl.program_id(axis) for axis in range(3))
+    means, log_totals = results
+    splits, _, heads, head_dim = means.shape
+    group = heads // operands.pages.arrays["keys"].shape[1]
+    share = _find_sequence(operands.query_starts, block, group, tile.rows)
+
+    @pl.when(share.run_rows > 0)
+    def _() -> None:
+        rows = share.first_row + triton.count(tile.rows)
+        is_live = rows < share.run_rows
+        tokens = lax.div(share.run_start + rows, group)
+        query_heads = kv_head * group + lax.rem(rows, group)
+        dims = triton.count(power_of_two_above(head_dim))[None]
+        places = tokens[:, None], query_heads[:, None], dims
+        mask = is_live[:, None] & (dims < head_dim)
+
+        earlier = triton.load(operands.context_lengths, share.run) - lax.div(share.run_rows, group)
+        end = earlier + lax.div(jnp.minimum(share.first_row + tile.rows, share.run_rows) - 1, group) + 1
+        start = 0 if window is None else jnp.maximum(earlier + lax.div(share.first_row, group) - window + 1, 0)
+        keys = _Keys(operands, share.run, kv_head, start, end)
+        steps = _split_steps(keys, tile.keys, split, splits)
+
+        queries = triton.load(operands.queries, *places, mask=mask)
+        mean, log_total = _attend(queries, earlier + lax.div(rows, group), keys, steps, tile.keys, scale, window)
+        triton.store(means, split, *places, values=mean, mask=mask & (steps[0] < steps[1]))
+        triton.store(log_totals, split, tokens, query_heads, values=log_total, mask=is_live)
+
+
+def _find_sequence(query_starts: jax.Ref, block: Array, group: int, block_rows: int) -> Share:
+    sequences = query_starts.shape[0] - 1
+    indexes = triton.count(power_of_two_above(sequences))
+    starts, ends = (triton.load(query_starts, indexes + after, mask=indexes < sequences) for after in (0, 1))
+    return find_share(block, (ends - starts) * group, block_rows)
+
+
+class _Keys(NamedTuple):
+    """The positions that some row of a block sees. No other slot is ever read."""
+
+    operands: Operands
+    sequence: Array
+    kv_head: Array
+    start: Array | int
+    end: Array
+
+
+def _split_steps(keys: _Keys, step_keys: int, split: Array, splits: int) -> tuple[Array, Array]:
+    """Splits share the real context evenly; a short one leaves the later splits with nothing to do."""
+    first, last = lax.div(jnp.int32(keys.start), step_keys), lax.div(keys.end + step_keys - 1, step_keys)
+    each = jnp.maximum(lax.div(last - first + splits - 1, splits), LEAST_SPLIT_KEYS // step_keys)
+    return first + split * each, jnp.minimum(first + (split + 1) * each, last)
+
+
+def _attend(
+    queries: Float[Array, "rows head_dim"],
+    query_positions: Int[Array, " rows"],
+    keys: _Keys,
+    steps: tuple[Array, Array],
+    step_keys: int,
+    scale: float,
+    window: int | None,
+) -> tuple[Float[Array, "rows head_dim"], Float[Array, " rows"]]:
+    """The softmax-weighted mean of the values, and the base-2 logarithm of the weights' total."""
+    pages = keys.operands.pages
+    is_scaled = pages.cache_type == "int8"
+
+    def add_step(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        largest, total, weighted = state
+        positions = step * step_keys + triton.count(step_keys)
+        is_seen = (positions >= keys.start) & (positions < keys.end)
+        page_ids = triton.load(keys.operands.page_table, keys.sequence, lax.div(positions, PAGE_TOKENS), mask=is_seen)
+        slots = page_ids, keys.kv_head, lax.rem(triton.count(step_keys), PAGE_TOKENS)
+
+        scores = triton.dot(queries, _read_vectors(pages, "keys", slots, is_seen, queries.dtype), 1, 1)
+        scores *= scale * math.log2(math.e)
+        if is_scaled:
+            scores *= triton.load(pages.arrays["key_scales"], *slots, mask=is_seen)[None]
+        ages = query_positions[:, None] - positions[None]
+        scores = jnp.where(ages >= 0 if window is None else (ages >= 0) & (ages < window), scores, -jnp.inf)
+
+        new_largest = jnp.maximum(largest, jnp.max(scores, axis=1))
+        weights, decay = jnp.exp2(scores - new_largest[:, None]), jnp.exp2(largest - new_largest)
+        total = total * decay + jnp.sum(weights, axis=1)
+        if is_scaled:  # The factor keeps small weights out of float16's subnormal range.
+            weights *= _INT8_LARGEST * triton.load(pages.arrays["value_scales"], *slots, mask=is_seen)[None]
+        values = _read_vectors(pages, "values", slots, is_seen, queries.dtype)
+        return new_largest, total, weighted * decay[:, None] + triton.dot(weights.astype(values.dtype), values, 1, 0)
+
+    rows = len(queries)
+    state = jnp.full(rows, _NO_SCORE, jnp.float32), jnp.zeros(rows, jnp.float32), jnp.zeros(queries.shape, jnp.float32)
+    largest, total, weighted = lax.fori_loop(*steps, add_step, state)
+    total = jnp.maximum(total, 1)  # The largest weight is one, if there was any.
+    return weighted * (1 / (total * (_INT8_LARGEST if is_scaled else 1)))[:, None], largest + jnp.log2(total)
+
+
+def _read_vectors(
+    pages: KVPages, name: str, slots: tuple[Array, Array, Array], is_seen: Bool[Array, " keys"], dtype: jnp.dtype
+) -> Float[Array, "keys head_dim"]:
+    page_ids, kv_head, offsets = slots
+    head_dim = pages.arrays[name].shape[-1]
+    dims = triton.count(power_of_two_above(head_dim))[None]
+    mask = is_seen[:, None] & (dims < head_dim)
+    stored = triton.load(pages.arrays[name], page_ids[:, None], kv_head, offsets[:, None], dims, mask=mask)
+    if widen := {"fp8_e4m3": widen_e4m3, "fp8_e5m2": widen_e5m2}.get(pages.cache_type):
+        return widen(stored).astype(dtype)
+    return decode_stored(stored, pages.cache_type, dtype)

@@ -1,0 +1,57 @@
+"""The kernel contract on Pallas."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxinfer.pallas.attention import Operands, paged_attention
+from jaxinfer.pallas.matmul import matmul
+from jaxinfer.pallas.tiles import Card, card_of
+from jaxinfer.quant.kv import KVPages
+from jaxinfer.quant.tensor import QuantizedTensor
+
+
+@dataclass(frozen=True)
+class PallasKernels:
+    card: Card
+    interpret: bool
+
+    @classmethod
+    def for_device(cls, platform: str, capability: tuple[int, int] | None) -> "PallasKernels":
+        """A CPU interprets the kernels, with a real card's tiles."""
+        return cls(card_of(capability or (8, 6)), interpret=platform == "cpu")
+
+    @partial(jax.jit, static_argnames=("self", "out_dtype"))
+    def matmul(
+        self, x: Float[Array, "tokens inputs"], weights: Sequence[QuantizedTensor], out_dtype: DTypeLike
+    ) -> Float[Array, "tokens padded_outputs"]:
+        return matmul(x, weights, None, out_dtype, self.card, self.interpret)
+
+    @partial(jax.jit, static_argnames=("self", "out_dtype"))
+    def expert_matmul(
+        self,
+        x: Float[Array, "rows inputs"],
+        weights: Sequence[QuantizedTensor],
+        rows_per_expert: Int[Array, " experts"],
+        out_dtype: DTypeLike,
+    ) -> Float[Array, "rows padded_outputs"]:
+        return matmul(x, weights, rows_per_expert, out_dtype, self.card, self.interpret)
+
+    @partial(jax.jit, static_argnames=("self", "scale", "window"))
+    def paged_attention(
+        self,
+        queries: Float[Array, "tokens heads head_dim"],
+        pages: KVPages,
+        page_table: Int[Array, "sequences max_pages"],
+        query_starts: Int[Array, " sequences_plus_1"],
+        context_lengths: Int[Array, " sequences"],
+        *,
+        scale: float,
+        window: int | None,
+    ) -> Float[Array, "tokens heads head_dim"]:
+        operands = Operands(queries, pages, page_table, query_starts, context_lengths)
+        return paged_attention(operands, scale, window, self.card, self.interpret)

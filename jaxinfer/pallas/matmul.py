@@ -1,0 +1,130 @@
+"""Matrix products with the decode fused in: all the weights of a call, or all their experts, in one launch."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxinfer.pallas import triton
+from jaxinfer.pallas.ragged import find_share, most_blocks
+from jaxinfer.pallas.tiles import Card, MatmulTile, input_splits, matmul_tile, power_of_two_above
+from jaxinfer.pallas.weights import WeightSource, in_thread_order, turn_inputs
+from jaxinfer.quant.decode import codebook_array, decode_blocks
+from jaxinfer.quant.encoding import BLOCK_INPUTS, ceil_div
+from jaxinfer.quant.tensor import QuantizedTensor
+
+
+class _Product(NamedTuple):
+    """One weight's operands: arrays outside the kernel, references inside it."""
+
+    x: Array
+    weight: QuantizedTensor
+    codebook: Array | None
+
+
+class _Rows(NamedTuple):
+    indexes: Array
+    end: Array | int
+    expert: tuple[Array, ...]
+
+
+def matmul(
+    x: Float[Array, "rows inputs"],
+    weights: Sequence[QuantizedTensor],
+    rows_per_expert: Int[Array, " experts"] | None,
+    out_dtype: DTypeLike,
+    card: Card,
+    interpret: bool,
+) -> Float[Array, "rows padded_outputs"]:
+    rows, inputs = x.shape
+    experts = 1 if rows_per_expert is None else len(rows_per_expert)
+    # Room for twice an expert's fair share of the rows, so that most experts are read once.
+    tile = matmul_tile(card, min(rows, ceil_div(2 * rows, experts)), [w.encoding for w in weights], x.dtype.itemsize)
+    row_blocks = most_blocks(rows, experts, tile.rows)
+    output_blocks = sum(ceil_div(weight.padded_outputs, tile.outputs) for weight in weights)
+    steps = ceil_div(inputs, tile.inputs)
+    split_steps = ceil_div(steps, input_splits(card, tile, row_blocks * output_blocks, inputs))
+    splits = ceil_div(steps, split_steps)
+
+    x = jnp.pad(x, ((0, 0), (0, steps * tile.inputs - inputs)))
+    turns = [turn_inputs(card, tile, weight, x.dtype) for weight in weights]
+    products = [
+        _Product(in_thread_order(x, 1, turn), weight, codebook_array(weight.encoding))  # type: ignore[arg-type]
+        for weight, turn in zip(weights, turns, strict=True)
+    ]
+    shape = splits, rows, sum(weight.padded_outputs for weight in weights)
+    partials = triton.launch(
+        partial(_kernel, tile=tile, turns=turns, split_steps=split_steps),
+        (products, rows_per_expert),
+        jax.ShapeDtypeStruct(shape, out_dtype if splits == 1 else jnp.float32),
+        name="matmul" if rows_per_expert is None else "expert_matmul",
+        # Row blocks vary fastest, so that those which share a weight find it in the L2 cache.
+        grid=(row_blocks, output_blocks, splits),
+        warps=tile.warps,
+        stages=tile.stages,
+        interpret=interpret,
+    )
+    # XLA fuses this sum into whatever reads it, and unlike atomic additions it gives the same result every time.
+    out = partials[0] if splits == 1 else jnp.sum(partials, axis=0).astype(out_dtype)
+    if rows_per_expert is None:
+        return out
+    return jnp.where(jnp.arange(rows)[:, None] < jnp.sum(rows_per_expert), out, 0)
+
+
+def _kernel(
+    products: list[_Product],
+    rows_per_expert: jax.Ref | None,
+    out: jax.Ref,
+    *,
+    tile: MatmulTile,
+    turns: list[int | None],
+    split_steps: int,
+) -> None:
+    row_block, output_block, split = (pl.program_id(axis) for axis in range(3))
+    if rows_per_expert is None:
+        rows, has_rows = _Rows(row_block * tile.rows + triton.count(tile.rows), out.shape[1], ()), True
+    else:
+        experts = triton.count(power_of_two_above(rows_per_expert.shape[0]))
+        counts = triton.load(rows_per_expert, experts, mask=experts < rows_per_expert.shape[0])
+        share = find_share(row_block, counts, tile.rows)
+        indexes = share.run_start + share.first_row + triton.count(tile.rows)
+        rows, has_rows = _Rows(indexes, share.run_start + share.run_rows, (share.run,)), share.run_rows > 0
+
+    def write(product: _Product, turn: int | None, block: Array, first_column: int) -> None:
+        outputs = block * tile.outputs + triton.count(tile.outputs)
+        steps = split * split_steps, jnp.minimum((split + 1) * split_steps, product.x.shape[1] // tile.inputs)
+        total = _multiply(product, rows, outputs, steps, tile, turn)
+        mask = (rows.indexes < rows.end)[:, None] & (outputs < product.weight.padded_outputs)[None]
+        triton.store(out, split, rows.indexes[:, None], first_column + outputs[None], values=total, mask=mask)
+
+    first_block = first_column = 0
+    for product, turn in zip(products, turns, strict=True):
+        blocks = ceil_div(product.weight.padded_outputs, tile.outputs)
+        block = output_block - first_block
+        pl.when(has_rows & (block >= 0) & (block < blocks))(partial(write, product, turn, block, first_column))
+        first_block += blocks
+        first_column += product.weight.padded_outputs
+
+
+def _multiply(
+    product: _Product, rows: _Rows, outputs: Array, steps: tuple[Array, Array], tile: MatmulTile, turn: int | None
+) -> Float[Array, "rows outputs"]:
+    x, weight, codebook = product
+    step_blocks = tile.inputs // BLOCK_INPUTS
+    overruns = ceil_div(weight.inputs, BLOCK_INPUTS) % step_blocks != 0
+    source = WeightSource(weight, codebook, rows.expert, outputs, overruns)
+
+    def add_step(step: Array, total: Array) -> Array:
+        values = decode_blocks(weight.encoding, source, step * step_blocks, step_blocks, x.dtype)
+        inputs = step * tile.inputs + triton.count(tile.inputs)
+        activations = triton.load(x, rows.indexes[:, None], inputs[None], mask=(rows.indexes < rows.end)[:, None])
+        # Weights are the left operand: only that one may stay in registers on Hopper, and the right may be 8 wide.
+        return total + triton.dot(in_thread_order(values, 0, turn), activations, 0, 1)
+
+    return lax.fori_loop(*steps, add_step, jnp.zeros((tile.outputs, tile.rows), jnp.float32)).T

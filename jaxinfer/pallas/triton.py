@@ -1,0 +1,57 @@
+"""All that the kernels use of Pallas's Triton back end, so that another can take its place."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+from jaxtyping import Array
+
+# JAX warns whenever it lowers a kernel, which is long after any call of ours has returned. Users cannot act on it.
+warnings.filterwarnings("ignore", message="The Pallas Triton backend is deprecated")
+
+
+def launch(
+    kernel: Callable[..., None],
+    operands: tuple[Any, ...],
+    results: Any,
+    *,
+    name: str,
+    grid: tuple[int, ...],
+    warps: int,
+    stages: int,
+    interpret: bool,
+) -> Any:
+    """Runs `kernel(*operands, results)` on references to whole arrays. What it does not store is undefined."""
+    return pl.pallas_call(
+        kernel,
+        out_shape=[results],
+        grid=grid,
+        name=name,
+        compiler_params=triton.CompilerParams(num_warps=warps, num_stages=stages),
+        interpret=interpret,
+    )(*operands)[0]
+
+
+def load(ref: jax.Ref, *indexes: Array | int, mask: Array | None = None) -> Array:
+    """Zero where `mask` is false. Elsewhere the indexes must be in bounds: a GPU does not check them."""
+    return triton.load(ref.at[indexes], mask=mask, other=None if mask is None else jnp.zeros((), ref.dtype))
+
+
+def store(ref: jax.Ref, *indexes: Array | int, values: Array, mask: Array | None = None) -> None:
+    triton.store(ref.at[indexes], values.astype(ref.dtype), mask=mask)
+
+
+def dot(left: Array, right: Array, left_axis: int, right_axis: int) -> Array:
+    """Sums over the two axes in float32. Float32 operands keep all their bits, so they use no tensor cores."""
+    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else lax.Precision.DEFAULT
+    axes = ((left_axis,), (right_axis,)), ((), ())
+    return lax.dot_general(left, right, axes, precision=precision, preferred_element_type=jnp.float32)
+
+
+def count(length: int) -> Array:
+    return lax.iota(jnp.int32, length)
