@@ -21,6 +21,10 @@ class CheckpointError(JaxinferError):
     exit_status = 2
 
 
+class NoTokenizerError(CheckpointError):
+    """A model has no tokenizer at all, so it can be used with token ids only."""
+
+
 class DoesNotFitError(JaxinferError):
     """There is not enough memory or disk."""
 

@@ -20,7 +20,7 @@ from jaxinfer.engine.stepper import Stepper
 from jaxinfer.engine.streams import AsyncStream, Stream
 from jaxinfer.engine.vocabulary import Vocabulary
 from jaxinfer.engine.watchdog import step_timeout_seconds
-from jaxinfer.errors import EngineError
+from jaxinfer.errors import EngineError, UsageError
 from jaxinfer.models.description import ModelDescription
 from jaxinfer.options import EngineOptions
 from jaxinfer.planner.api import prepare
@@ -83,6 +83,10 @@ class BaseLLM:
         self._engine.close(_GRACE_SECONDS if is_interrupted else None)
 
     def _load(self, description: ModelDescription, plan: Plan, options: EngineOptions, *, warm_up: bool) -> None:
+        if options.node_rank:
+            raise UsageError(
+                "Only rank 0 takes requests. On the other hosts, run `jaxinfer serve` with the same options."
+            )
         checkpoint = description.checkpoint
         timeout_seconds = step_timeout_seconds(plan.layout)
         vocabulary = _vocabulary_of(description)

@@ -37,6 +37,12 @@ def test_every_spelling_of_a_prompt_gives_the_same_completion(llm):
     assert llm.generate([]) == []
 
 
+def test_progress_is_shown_on_stderr_when_asked_for(llm, capsys):
+    llm.generate(["a", "b"], GREEDY, use_tqdm=True)
+    shown = capsys.readouterr()
+    assert (shown.out, "100%" in shown.err) == ("", True)
+
+
 def test_a_stream_adds_up_to_the_whole_completion(llm):
     params = replace(GREEDY, logprobs=2, max_tokens=30)
     whole, *pieces = llm.stream("Hello", params)
