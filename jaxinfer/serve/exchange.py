@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from jaxinfer.engine.outputs import RequestOutput
-from jaxinfer.engine.sampling_params import SamplingParams
+from jaxinfer.engine.sampling_params import MAX_LOGPROBS, SamplingParams
+from jaxinfer.errors import RequestError
 from jaxinfer.serve import limits
 from jaxinfer.serve.service import Quota, Service
 
 if TYPE_CHECKING:
-    from jaxinfer.engine.async_llm import AsyncRequestStream
+    from jaxinfer.engine.streams import AsyncStream
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ class Exchange(contextlib.ExitStack):
         self.service = service
         self.usage = Usage()
         self._started = time.monotonic()
-        self._streams: list[AsyncRequestStream] = []
+        self._streams: list[AsyncStream] = []
         self._lengths: defaultdict[int, Counter[int]] = defaultdict(Counter)  # by prompt, then by choice
         self._body_bytes = 0
         self._threads = service.small_work
@@ -53,6 +54,8 @@ class Exchange(contextlib.ExitStack):
 
     async def submit(self, prompts: Sequence[list[int]], params: SamplingParams) -> None:
         self.usage.prompt_tokens = sum(map(len, prompts))
+        if params.prompt_logprobs is not None:
+            self._check_prompt_scores(self.usage.prompt_tokens * params.n * (params.prompt_logprobs + 1))
         self._hold(self.service.prompt_tokens, self.usage.prompt_tokens)
         self._release_body()
         for token_ids in prompts:
@@ -82,11 +85,8 @@ class Exchange(contextlib.ExitStack):
 
     async def results(self) -> list[RequestOutput]:
         """Each prompt's whole output."""
-        merged: dict[int, RequestOutput] = {}
-        async for index, output in self.outputs():
-            if (whole := merged.setdefault(index, output)) is not output:
-                _merge(whole, output)
-        return [merged[index] for index in range(len(self._streams))]
+        outputs = await asyncio.gather(*(stream.result() for stream in self._streams))
+        return [self._counted(index, output) for index, output in enumerate(outputs)]
 
     def _read(self, index: int) -> "asyncio.Future[RequestOutput]":
         return asyncio.ensure_future(anext(self._streams[index]))
@@ -104,6 +104,11 @@ class Exchange(contextlib.ExitStack):
             self.service.metrics.observe_decoding(output.metrics, max(lengths.values(), default=0))
         return output
 
+    def _check_prompt_scores(self, count: int) -> None:
+        limit = max(limits.MAX_PROMPT_LOGPROBS, (MAX_LOGPROBS + 1) * self.service.llm.max_model_len)
+        if count > limit:
+            raise RequestError(f"The request asks for {count} log-probabilities of prompts; the limit is {limit}.")
+
     def _hold(self, quota: Quota, amount: int) -> None:
         quota.take(amount)
         self.callback(quota.give_back, amount)
@@ -111,11 +116,3 @@ class Exchange(contextlib.ExitStack):
     def _release_body(self) -> None:
         self.service.large_bodies.give_back(self._body_bytes)
         self._body_bytes = 0
-
-
-def _merge(whole: RequestOutput, later: RequestOutput) -> None:
-    choices = {choice.index: choice for choice in whole.outputs}
-    for choice in later.outputs:
-        if choices.setdefault(choice.index, choice) is not choice:
-            choices[choice.index].extend(choice)
-    whole.outputs = [choices[index] for index in sorted(choices)]

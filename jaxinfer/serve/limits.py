@@ -12,6 +12,8 @@ MAX_LARGE_BODIES_BYTES = 32 << 20
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 MAX_PROMPTS = 256
+MAX_PROMPT_LOGPROBS = 500_000
+"""Or all that one full context can give, if that is more."""
 MAX_TOKENIZE_CHARS = 512 << 10
 """Or 8 per token of context, if that is more."""
 

@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import socket
+from typing import Any
 
 from jaxinfer.errors import UsageError
 from jaxinfer.serve import limits
@@ -19,9 +20,7 @@ def claim_port(host: str, port: int) -> socket.socket:
     except OSError as error:
         raise UsageError(f"Cannot listen on {host}: {error.strerror}. Choose another --host.") from None
     try:
-        _allow_reuse(listener, True)  # the last run's closed connections may linger on the port
-        listener.bind(address)
-        _allow_reuse(listener, False)  # or a second server could bind it too, until this one listens
+        _bind(listener, address)
     except OSError as error:
         listener.close()
         if error.errno == errno.EADDRINUSE:
@@ -36,7 +35,10 @@ def start_listening(listener: socket.socket) -> None:
     _allow_reuse(listener, True)
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it: one whose client reads nothing is dropped
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * limits.STALLED_CLIENT_SECONDS)
-    listener.listen(limits.MAX_OPEN_SEQUENCES)
+    try:
+        listener.listen(limits.MAX_OPEN_SEQUENCES)
+    except OSError as error:
+        raise UsageError(f"Cannot listen on {url_of(listener)}: {error.strerror}. Choose another --port.") from None
 
 
 def is_loopback(listener: socket.socket) -> bool:
@@ -46,6 +48,16 @@ def is_loopback(listener: socket.socket) -> bool:
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
+
+
+def _bind(listener: socket.socket, address: tuple[Any, ...]) -> None:
+    """Reuse is a last resort, since it lets a second server bind the same port until this one listens."""
+    try:
+        listener.bind(address)
+    except OSError:
+        _allow_reuse(listener, True)  # the last run's closed connections may linger on the port
+        listener.bind(address)
+        _allow_reuse(listener, False)
 
 
 def _allow_reuse(listener: socket.socket, allowed: bool) -> None:

@@ -120,14 +120,16 @@ async def _serve_until_signalled(server: Server, listener: socket.socket) -> Non
 def _prepare_text(llm: "AsyncLLM", options: ServerOptions) -> None:
     """Does now what would slow the first requests, and says what will not work."""
     try:
-        llm.grammars.prepare()
+        tokenizer = llm.tokenizer
     except RequestError as error:
-        logger.warning("%s", error)
-    try:
-        llm.tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}])
-    except RequestError as error:
-        logger.warning("Chat requests may fail. %s", error)
-    template = choose_template(llm.tokenizer.chat_templates, with_tools=True) or ""
+        logger.warning("Only /v1/completions with token ids will work. %s", error)
+        return
+    for prepare in (llm.grammars.prepare, lambda: tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}])):
+        try:
+            prepare()
+        except RequestError as error:
+            logger.warning("Some requests will be refused. %s", error)
+    template = choose_template(tokenizer.chat_templates, with_tools=True) or ""
     if reads_tools(template) and not (options.tool_call_parser or detect_tool_syntax(template)):
         logger.warning(
             "The chat template's way of writing tool calls is not known, so they may come back as text. "

@@ -3,13 +3,17 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import TYPE_CHECKING
 
-from jaxinfer.errors import EngineError
+import tokenizers
+
+from jaxinfer.errors import EngineError, RequestError
 from jaxinfer.options import ServerOptions
 from jaxinfer.serve import limits
 from jaxinfer.serve.errors import HttpError
 from jaxinfer.serve.metrics import Metrics
+from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.turn import Conversation, Turn
 
 if TYPE_CHECKING:
@@ -61,6 +65,14 @@ class Service:
     @property
     def unavailable(self) -> EngineError | None:
         return self.llm.failure or (EngineError("The server is shutting down.") if self.is_draining else None)
+
+    @cached_property
+    def tokenizer_or_blank(self) -> Tokenizer:
+        """A dummy load may have no tokenizer. It still completes token ids, with no text."""
+        try:
+            return self.llm.tokenizer
+        except RequestError:
+            return Tokenizer(tokenizers.Tokenizer(tokenizers.models.BPE()))
 
     def close(self) -> None:
         for threads in (self.small_work, self.large_work):

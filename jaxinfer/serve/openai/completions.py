@@ -18,13 +18,15 @@ async def create_completion(exchange: Exchange, request: CompletionRequest) -> J
     exchange.admit(len(prompts) * params.n)
 
     def encode(prompt: str | list[int]) -> list[int]:
-        needs_room = params.max_tokens != 0 and not request.echo
+        needs_room = params.max_tokens != 0 and params.prompt_logprobs is None
         return service.encode_prompt(prompt, add_special_tokens=request.add_special_tokens, needs_room=needs_room)
 
     await exchange.submit(await exchange.in_thread(list, map(encode, prompts)), params)
 
     envelope = Envelope(exchange, "cmpl")
-    writers = [_ChoiceWriter(request, service.llm.tokenizer, prompt, index) for index, prompt in enumerate(prompts)]
+    writers = [
+        _ChoiceWriter(request, service.tokenizer_or_blank, prompt, index) for index, prompt in enumerate(prompts)
+    ]
     if request.stream:
         return envelope.streamed("text_completion", _deltas(exchange, writers), request.stream_options)
     results = zip(writers, await exchange.results(), strict=True)
@@ -39,8 +41,7 @@ async def _deltas(exchange: Exchange, writers: list["_ChoiceWriter"]) -> AsyncGe
         writer = writers[index]
         choices = await exchange.in_thread(writer.write, output) if writer.has_prompt_to_write else writer.write(output)
         for choice in choices:
-            if choice["text"] or choice["logprobs"] or choice["finish_reason"] or "prompt_logprobs" in choice:
-                yield choice
+            yield choice
 
 
 class _ChoiceWriter:

@@ -6,10 +6,10 @@ let asking = null;
 
 function askForKey() {
   asking ??= new Promise((resolve) => {
-    if (sessionStorage.key) document.getElementById("key-hint").textContent = "That key was refused. Try again.";
+    if (sessionStorage.apiKey) document.getElementById("key-hint").textContent = "That key was refused. Try again.";
     keyInput.value = "";
     dialog.onclose = () => {
-      sessionStorage.key = keyInput.validity.valid ? keyInput.value.trim() : "";
+      sessionStorage.apiKey = keyInput.validity.valid ? keyInput.value.trim() : "";
       asking = null;
       resolve();
     };
@@ -20,7 +20,7 @@ function askForKey() {
 
 export async function call(path, options = {}) {
   for (;;) {
-    const key = sessionStorage.key;
+    const key = sessionStorage.apiKey;
     const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
     const response = await fetch(path, { ...options, headers });
     if (response.ok) return response;
@@ -28,7 +28,7 @@ export async function call(path, options = {}) {
       const body = await response.json().catch(() => null);
       throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
     }
-    if (key === sessionStorage.key) await askForKey();
+    if (key === sessionStorage.apiKey) await askForKey();
   }
 }
 

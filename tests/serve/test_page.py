@@ -1,0 +1,89 @@
+import shutil
+
+import pytest
+
+from tests.serve.live import wait_until
+
+playwright = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed")
+expect = playwright.expect
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not installed")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a server's page, and afterwards checks that it raised nothing and asked no other server for anything."""
+    page, problems = browser.new_page(), []
+    page.on("pageerror", lambda error: problems.append(error))
+
+    def go(server):
+        page.on("request", lambda request: request.url.startswith(server.url) or problems.append(request.url))
+        page.goto(server.url)
+        return page
+
+    yield go
+    page.close()
+    assert not problems
+
+
+def send(page, text):
+    page.get_by_label("Message", exact=True).fill(text)
+    page.keyboard.press("Enter")
+    return page.locator("article.assistant").last
+
+
+def test_reply_streams_stays_text_and_can_be_stopped(server, visit):
+    markup = "<script>document.title = 'ran'</script> <img src=x onerror=alert(1)> [a](javascript:alert)"
+    server.llm.say(markup, then_wait=True)
+    page = visit(server)
+    page.get_by_label("Temperature").fill("0.25")
+    reply = send(page, "<b>Hi</b>")
+
+    expect(reply.locator(".body")).to_have_text(markup)
+    expect(page.locator("#cache")).to_have_text("25%")
+    assert page.locator("#messages :is(script, img, a, b)").count() == 0 and page.title() == "jaxinfer"
+    [stream] = server.llm.streams
+    assert stream.params.temperature == 0.25 and not stream.is_closed
+
+    page.get_by_role("button", name="Stop").click()
+    expect(reply.locator("footer")).to_have_text("Stopped")
+    wait_until(lambda: stream.is_closed)
+
+
+def test_markdown_and_reasoning_are_drawn_and_the_history_is_sent(server, visit):
+    server.llm.say(
+        "<think>Hm.</think># T\n**b** *i* `<c>` snake_case_name [l](https://a.example)\n\n"
+        "1. one\n   - inner\n\n2. two\n\n> q\n\n| h |\n|---|\n| d |\n\n```py\nx = **1**\n```"
+    )
+    page = visit(server)
+    reply = send(page, "First")
+    expect(reply.locator("footer")).to_contain_text("tokens/s")
+    assert reply.locator("details p").text_content() == "Hm."
+    assert reply.locator(".body").inner_html() == (
+        "<h3>T</h3><p><strong>b</strong> <em>i</em> <code>&lt;c&gt;</code> snake_case_name "
+        '<a href="https://a.example" target="_blank" rel="noopener noreferrer">l</a></p>'
+        '<ol start="1"><li><p>one</p><ul><li><p>inner</p></li></ul></li><li><p>two</p></li></ol>'
+        "<blockquote><p>q</p></blockquote><table><tr><th>h</th></tr><tr><td>d</td></tr></table>"
+        "<pre><code>x = **1**</code></pre>"
+    )
+    expect(send(page, "Second").locator("footer")).to_contain_text("tokens/s")
+    assert server.llm.last_prompt.startswith("<user>First\n<assistant># T")
+    expect(send(page, "x" * 5000).locator("footer")).to_contain_text("prompt is too long")
+
+
+def test_page_asks_for_the_key_and_then_shows_a_bar_per_device(start, visit):
+    page = visit(start(api_key="secret"))
+    for key, hint in (("wrong", "kept in this tab"), ("secret", "refused")):
+        expect(page.locator("dialog[open]")).to_contain_text(hint)
+        page.locator("#key").fill(key)
+        page.keyboard.press("Enter")
+    expect(page.locator("figcaption b")).to_have_text(["GPU 0", "GPU 1", "Host, whole process"])
+    assert page.locator(".bar i").first.evaluate("segment => segment.style.width") == "50%"
+    expect(send(page, "Hi")).to_contain_text("Hello")

@@ -1,0 +1,79 @@
+import json
+import re
+
+import jsonschema
+import pytest
+
+from jaxinfer.errors import RequestError
+from jaxinfer.text.files import read_tokenizer
+from jaxinfer.text.grammar import MAX_GRAMMAR_CHARS, GrammarCompiler
+from tests.text.conversations import DATA
+from tests.text.helpers import accepts, allowed_ids, byte_tokenizer, write_at_random
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "minLength": 2, "maxLength": 6},
+        "age": {"type": "integer", "minimum": 18, "maximum": 99},
+        "tags": {"type": "array", "items": {"$ref": "#/$defs/tag"}, "maxItems": 3},
+    },
+    "required": ["name", "age", "tags"],
+    "additionalProperties": False,
+    "$defs": {"tag": {"enum": ["é", None, 3]}},
+}
+BYTES = byte_tokenizer()
+
+
+def compile_grammar(kind, spec, tokenizer=BYTES):
+    return GrammarCompiler(tokenizer, tokenizer.vocab_size + 40, tokenizer.eos_token_ids).compile(kind, spec)
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, read_tokenizer(DATA / "sentencepiece")])
+def test_any_allowed_tokens_give_json_that_validates(tokenizer):
+    grammar = compile_grammar("json", SCHEMA, tokenizer)
+    for seed in range(40):
+        jsonschema.validate(json.loads(write_at_random(grammar, tokenizer, seed)), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "pattern"),
+    [
+        ("regex", r"\d{2}/[a-c]+", r"[0-9]{2}/[a-c]+"),
+        ("regex", "^a\nb$", "a\nb"),
+        ("choice", ["yes", 'say "no"', "yes!", "😀"], 'yes!?|say "no"|😀'),
+        ("grammar", 'root ::= "a" ("b" | "c")', "a[bc]"),
+        ("grammar", 'start: "x" /[12]/', "x[12]"),
+        ("json", '{"type": "boolean"}', "true|false"),
+    ],
+)
+def test_each_kind_of_constraint_is_followed(kind, spec, pattern):
+    grammar = compile_grammar(kind, spec)
+    assert all(re.fullmatch(pattern, write_at_random(grammar, BYTES, seed)) for seed in range(10))
+
+
+def test_choice_that_begins_another_leaves_both_open():
+    grammar = compile_grammar("choice", ["yes", "yes!"])
+    assert accepts(grammar, BYTES, "yes") and accepts(grammar, BYTES, "yes!") and not accepts(grammar, BYTES, "ye")
+
+
+def test_rows_without_a_token_are_never_allowed():
+    assert allowed_ids(compile_grammar("regex", "(?s:.*)")).max() < BYTES.vocab_size
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "message"),
+    [
+        ("json", {"type": "nonsense"}, "nonsense"),
+        ("json", {"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ("json", {"type": "integer", "minimum": 3, "maximum": 2}, "(?i)unsatisfiable"),
+        ("json", {"$ref": "other.json"}, "other.json"),
+        ("json", "{", "does not parse"),
+        ("json", {"description": "x" * MAX_GRAMMAR_CHARS}, "the limit is"),
+        ("regex", "(", "regex"),
+        ("choice", [], "at least one"),
+        ("grammar", "start: missing", "missing"),
+    ],
+)
+def test_constraint_that_cannot_be_enforced_is_refused(kind, spec, message):
+    with pytest.raises(RequestError, match=message):
+        compile_grammar(kind, spec)

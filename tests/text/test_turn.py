@@ -1,0 +1,214 @@
+import json
+
+import jsonschema
+import pytest
+
+from jaxinfer.errors import RequestError, UsageError
+from jaxinfer.text.grammar import GrammarCompiler
+from jaxinfer.text.reasoning import Reasoning
+from jaxinfer.text.tools.syntax import ToolCall
+from jaxinfer.text.tools.table import NAMES, detect_tool_syntax, tool_syntax_named
+from jaxinfer.text.turn import Constraint, Conversation, ToolChoice, Turn
+from tests.text.conversations import CONVERSATIONS, WEATHER
+from tests.text.helpers import PLAIN_TEMPLATE, accepts, byte_tokenizer, cuttings, public_template, write_at_random
+from tests.text.samples import CALLS, MARKERS, REPLIES
+
+HI = [{"role": "user", "content": "Hi"}]
+CLOCK = {"type": "function", "function": {"name": "get_clock"}}
+BYTES = byte_tokenizer()
+THINKING_TEMPLATE = PLAIN_TEMPLATE + "{# </think> #}"
+
+
+def make_turn(syntax=None, tokenizer=BYTES, *, messages=HI, tools=(WEATHER, CLOCK), reasoning=None, **fields):
+    conversation = Conversation(messages=messages, tools=tools, **fields)
+    return Turn(tokenizer, conversation, tool_call_parser=syntax, reasoning_parser=reasoning)
+
+
+def read(turn, text):
+    """Reasoning, content and calls, which must be the same however the text is cut."""
+    results = []
+    for cutting in cuttings(text):
+        parser = turn.parser()
+        pieces = [piece for part in cutting for piece in parser.push(part, last=False)] + parser.push("", last=True)
+        reasoning = "".join(piece.text for piece in pieces if isinstance(piece, Reasoning))
+        content = "".join(piece for piece in pieces if isinstance(piece, str))
+        results.append((reasoning, content, [piece for piece in pieces if isinstance(piece, ToolCall)]))
+    assert all(result == results[0] for result in results)
+    return results[0]
+
+
+def compile_turn(turn, tokenizer=BYTES):
+    return GrammarCompiler(tokenizer, tokenizer.vocab_size, tokenizer.eos_token_ids).compile("grammar", turn.grammar())
+
+
+@pytest.mark.parametrize("syntax", NAMES)
+def test_two_calls_are_read_after_reasoning(syntax):
+    assert read(make_turn(syntax), f"<think>\nLook it up.\n</think>\n\n{REPLIES[syntax]}\n") == (
+        "Look it up.",
+        "",
+        CALLS,
+    )
+
+
+@pytest.mark.parametrize("syntax", NAMES)
+def test_only_the_first_call_is_kept_when_parallel_calls_are_off(syntax):
+    assert read(make_turn(syntax, tool_choice=ToolChoice(parallel=False)), REPLIES[syntax]) == ("", "", CALLS[:1])
+
+
+@pytest.mark.parametrize("syntax", NAMES)
+def test_call_that_does_not_parse_comes_back_as_the_same_text(syntax):
+    broken = REPLIES[syntax].replace('"city":', '"city"').replace("</function>", "")
+    for text in (broken, " " + REPLIES[syntax][:40], "Plain <tool text [TOOL, {a} Action: none \n"):
+        assert read(make_turn(syntax), text) == ("", text, [])
+
+
+@pytest.mark.parametrize("syntax", NAMES)
+def test_calls_are_text_when_tools_are_off(syntax):
+    assert read(make_turn(syntax, tool_choice=ToolChoice(allowed=False)), REPLIES[syntax]) == ("", REPLIES[syntax], [])
+
+
+@pytest.mark.parametrize("syntax", NAMES)
+def test_markers_inside_an_argument_do_not_end_the_call(syntax):
+    call = ToolCall("get_weather", {"city": '\\" </tool_call> <|END_ACTION|> [TOOL_CALLS] ``` "\n  x \\'})
+    assert read(make_turn(syntax), tool_syntax_named(syntax).write(call)) == ("", "", [call])
+
+
+@pytest.mark.parametrize(
+    ("syntax", "text", "content", "calls"),
+    [
+        ("hermes", f"I will look.\n{REPLIES['hermes']} Done.", "I will look.\n\n Done.", CALLS),
+        ("hermes", REPLIES["hermes"].removesuffix("</tool_call>"), "", CALLS),
+        ("hermes", f"<tool_call>no</tool_call>{REPLIES['hermes']}", "<tool_call>no</tool_call>", CALLS),
+        ("hermes", '<tool_call>{"name": "get_clock"}</tool_call>', "", [ToolCall("get_clock", {})]),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>', None, []),
+        ("llama3_json", "<|python_tag|>" + REPLIES["llama3_json"], "", CALLS),
+        ("llama3_json", '{"name": "Ada", "age": 36}', None, []),
+        ("mistral", "".join(f"[TOOL_CALLS]{c.name}[ARGS]{c.arguments_json}" for c in CALLS), "", CALLS),
+        ("command_r", 'Action: ```json\n[{"tool_name": "directly-answer", "parameters": {}}]```', None, []),
+        ("command_r7b", "<|START_RESPONSE|>Cold.<|END_RESPONSE|>", "Cold.", []),
+    ],
+)
+def test_variations_of_a_syntax(syntax, text, content, calls):
+    assert read(make_turn(syntax), text) == ("", text if content is None else content, calls)
+
+
+def test_xml_values_take_their_types_from_the_schema():
+    kinds = {"text": "string", "flag": "boolean", "items": "array", "maybe": ["string", "null"]}
+    parameters = {"properties": {name: {"type": kind} for name, kind in kinds.items()}}
+    values = {"text": "true", "flag": "True", "items": "[1]", "maybe": "null"}
+    text = tool_syntax_named("qwen3_coder").write(ToolCall("f", values))
+    turn = make_turn("qwen3_coder", tools=[{"function": {"name": "f", "parameters": parameters}}])
+    assert read(turn, text)[2] == [ToolCall("f", {"text": "true", "flag": True, "items": [1], "maybe": None})]
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "reasoning", "content"),
+    [
+        (PLAIN_TEMPLATE, "\n<think>a\n\nb </thin</think> c", "a\n\nb </thin", "c"),
+        (PLAIN_TEMPLATE, "<think>cut short </th", "cut short </th", ""),
+        (PLAIN_TEMPLATE, " <thin", "", " <thin"),
+        (PLAIN_TEMPLATE, "Write <think>a</think>", "", "Write <think>a</think>"),
+        (PLAIN_TEMPLATE + "<think>\n\n", "a</think>b", "a", "b"),
+        (PLAIN_TEMPLATE + "{# <|END_THINKING|> #}", "<|START_THINKING|>a<|END_THINKING|>b", "a", "b"),
+    ],
+)
+def test_reasoning_is_separated(template, text, reasoning, content):
+    assert read(make_turn(tokenizer=byte_tokenizer(template), tools=()), text) == (reasoning, content, [])
+
+
+def test_reasoning_parser_none_leaves_it_in_the_content():
+    assert read(make_turn(reasoning="none"), "<think>a</think>b") == ("", "<think>a</think>b", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "syntax"),
+    [
+        ("Qwen2.5", "hermes"),
+        ("Qwen3", "hermes"),
+        ("Llama-3.1", "llama3_json"),
+        ("Mistral", "mistral"),
+        ("command-r-plus", "command_r"),
+        ("command-r7b", "command_r7b"),
+    ],
+)
+def test_syntax_is_found_from_the_template_and_reads_the_call_that_the_template_writes(name, syntax):
+    template = public_template(name)
+    assert detect_tool_syntax(template) is tool_syntax_named(syntax)
+    messages = json.loads(json.dumps(CONVERSATIONS["tool result"]["messages"]).replace("a1b2c3d4e", "toolu_0123456789"))
+    turn = make_turn(tokenizer=byte_tokenizer(template), messages=messages)
+    start = tool_syntax_named(syntax).opener if syntax != "llama3_json" else '{"name": "get_weather", "parameters"'
+    written = start + turn.prompt.rpartition("Zürich?")[2].split(start, 1)[1]
+    for end in ("<|im_end|>", "<|eot_id|>", "</s>", "<|END_OF_TURN_TOKEN|>", "<|START_OF_TURN_TOKEN|>"):
+        written = written.partition(end)[0]
+    assert read(turn, written) == ("", "", [ToolCall("get_weather", {"city": "Zürich"})])
+
+
+def test_xml_syntax_is_told_from_hermes():
+    assert detect_tool_syntax("<tool_call><function=f><parameter=p>") is tool_syntax_named("qwen3_coder")
+
+
+@pytest.mark.parametrize("name", ["gemma", "Phi"])
+def test_template_that_knows_no_tools_still_shows_them_to_the_model(name):
+    messages = CONVERSATIONS["tool result"]["messages"]
+    prompt = make_turn(tokenizer=byte_tokenizer(public_template(name)), messages=messages).prompt
+    assert all(text in prompt for text in ("How far ahead", '"arguments": {"city": "Zürich"}', '{"celsius": 3}'))
+
+
+@pytest.mark.parametrize("markers", [{}, {"added": MARKERS}, {"special": MARKERS}], ids=["text", "added", "special"])
+@pytest.mark.parametrize("syntax", NAMES)
+def test_whatever_the_grammar_of_a_required_call_allows_is_read_as_valid_calls(syntax, markers):
+    tokenizer = byte_tokenizer(**markers)
+    turn = make_turn(syntax, tokenizer, tool_choice=ToolChoice(required=True))
+    grammar, names = compile_turn(turn, tokenizer), set()
+    assert turn.needs_special_tokens == ("special" in markers and syntax != "command_r")
+    for seed in range(12):
+        calls = turn.parser().push(write_at_random(grammar, tokenizer, seed), last=True)
+        assert calls and all(isinstance(call, ToolCall) for call in calls)
+        for call in calls:
+            names.add(call.name)
+            schema = WEATHER["function"]["parameters"] if call.name == "get_weather" else {"maxProperties": 0}
+            jsonschema.validate(call.arguments, schema)
+    assert names == {"get_weather", "get_clock"}
+
+
+@pytest.mark.parametrize("syntax", ["hermes", "qwen3_coder", "mistral", "command_r7b"])
+def test_grammar_allows_the_models_own_spelling_and_obeys_the_choice(syntax):
+    def is_allowed(**choice):
+        turn = make_turn(syntax, tool_choice=ToolChoice(required=True, **choice))
+        return accepts(compile_turn(turn), BYTES, REPLIES[syntax])
+
+    assert (is_allowed(), is_allowed(parallel=False), is_allowed(names=["get_clock"])) == (True, False, False)
+
+
+@pytest.mark.parametrize("markers", ["added", "special"])
+def test_model_may_reason_before_constrained_output(markers):
+    tokenizer = byte_tokenizer(THINKING_TEMPLATE, **{markers: ["<think>", "</think>"]})
+    turn = make_turn(tokenizer=tokenizer, tools=(), constraint=Constraint("choice", ["yes", "no"]))
+    grammar = compile_turn(turn, tokenizer)
+    assert accepts(grammar, tokenizer, "<think>\nHm, <b>.\n</think>\n\nyes") and accepts(grammar, tokenizer, "no")
+    for seed in range(10):
+        assert turn.parser().push(write_at_random(grammar, tokenizer, seed), last=True)[-1] in ("yes", "no")
+
+
+def test_reasoning_that_the_prompt_opened_must_be_closed():
+    tokenizer = byte_tokenizer(PLAIN_TEMPLATE + "<think>")
+    grammar = compile_turn(make_turn(tokenizer=tokenizer, constraint=Constraint("regex", "a+")), tokenizer)
+    assert accepts(grammar, tokenizer, "Hm</think>aa")
+    assert not accepts(grammar, tokenizer, "aa") and not accepts(grammar, tokenizer, "</think>b</think>a")
+
+
+@pytest.mark.parametrize("syntax", ["hermes", "llama3_json"])
+def test_response_format_leaves_the_model_free_to_call_a_tool(syntax):
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "additionalProperties": False}
+    grammar = compile_turn(make_turn(syntax, constraint=Constraint("json", schema, or_tool_calls=True)))
+    assert accepts(grammar, BYTES, '{"a": 1}') and accepts(grammar, BYTES, tool_syntax_named(syntax).write(CALLS[0]))
+    assert not accepts(grammar, BYTES, "Hello")
+
+
+def test_choices_that_cannot_be_met_are_refused():
+    with pytest.raises(RequestError, match="no tools"):
+        make_turn(tools=(), tool_choice=ToolChoice(required=True))
+    with pytest.raises(RequestError, match="'other'"):
+        make_turn(tool_choice=ToolChoice(required=True, names=["other"]))
+    with pytest.raises(UsageError, match="hermes"):
+        tool_syntax_named("pythonic")
