@@ -39,7 +39,7 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor]
     """By canonical name: transformers' name for a text-only model, such as `model.layers.0.mlp.up_proj.weight`.
 
-    Experts are `model.layers.N.mlp.experts.E.{gate,up,down}_proj.weight` and their router `model.layers.N.mlp.gate.weight`.
+    A layer's experts are `mlp.experts.E.{gate,up,down}_proj.weight`, and their router `mlp.gate.weight`.
     Empty when there is only a config.
     """
     load_tokenizer: Callable[[], Tokenizer]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -38,7 +39,12 @@ class Decoder(nnx.Module):
         With `return_hidden_states`, also a tuple as transformers gives it: the embeddings, then each layer's output,
         the last of them after the final norm.
         """
-        ids = self._checked(token_ids)
+        forward = partial(Decoder._forward, return_hidden_states=return_hidden_states)
+        if jax.sharding.get_abstract_mesh().explicit_axes:  # The layers leave it to XLA to place activations.
+            forward = jax.sharding.auto_axes(forward, out_sharding=jax.P())
+        return forward(self, self._checked(token_ids))
+
+    def _forward(self, ids: Array, *, return_hidden_states: bool) -> Any:
         batch, page_count = _whole_sequences(ids.size // ids.shape[-1], ids.shape[-1])
         hidden = Hidden(call_shared(self.embedding, ids.reshape(-1)).astype(self.dtype))
         states = [hidden.residual]

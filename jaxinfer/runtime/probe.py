@@ -22,8 +22,8 @@ TIMEOUT_SECONDS = 90
 NO_PEER_TO_PEER = "NCCL_P2P_DISABLE"
 _VALUES_PER_DEVICE = 2**18
 _CAUSES = (
-    "The usual causes are PCIe ACS or an IOMMU between the cards, a small /dev/shm in a container, or a firewall between "
-    "hosts. NCCL_DEBUG=INFO shows where it stops."
+    "The usual causes are PCIe ACS or an IOMMU between the cards, a small /dev/shm in a container, or a firewall "
+    "between hosts. NCCL_DEBUG=INFO shows where it stops."
 )
 
 logger = logging.getLogger(__name__)

@@ -35,7 +35,7 @@ _ENGINE_ONLY = (
 def load_model(model: str | os.PathLike[str], mesh: Mesh | None = None, **options: Any) -> Decoder:
     """The Flax module with its weights on the devices. Called on token ids, it gives logits.
 
-    Weights are divided along the axis of `mesh` that is named "model", or else its last, and replicated along the others.
+    Weights are divided along the axis of `mesh` that is named "model", or else its last, and copied along the rest.
     """
     parsed = EngineOptions.parse(**options)
     for name in _ENGINE_ONLY:
@@ -46,17 +46,19 @@ def load_model(model: str | os.PathLike[str], mesh: Mesh | None = None, **option
         axis = MODEL_AXIS if MODEL_AXIS in mesh.axis_names else mesh.axis_names[-1]
         if parsed.tensor_parallel_size not in (None, mesh.shape[axis]):
             raise UsageError(
-                f"tensor_parallel_size is {parsed.tensor_parallel_size}, and the mesh's {axis!r} has {mesh.shape[axis]} devices."
+                f"tensor_parallel_size is {parsed.tensor_parallel_size}, "
+                f"and the mesh's axis {axis!r} has {mesh.shape[axis]} devices."
             )
         platform = "cpu" if mesh.devices.flat[0].platform == "cpu" else "cuda"
         parsed = parsed.updated(tensor_parallel_size=mesh.shape[axis], device=platform)
 
     # The module keeps no cache, so the plan is for its weights alone.
     alone = replace(parsed, pipeline_parallel_size=1, cpu_offload_gb=0, swap_space=0, max_model_len=None)
-    description, plan = prepare(model, alone, Job(tokens=1))
+    description, plan = prepare(model, alone, Job(prompt_tokens=(1,)))
     if any(placement.tier != "device" for placement in plan.layout.placements):
         raise DoesNotFitError(
-            f"The weights of {description.checkpoint.name} do not fit in memory. Quantize them, or use LLM, which can offload."
+            f"The weights of {description.checkpoint.name} do not fit in memory. "
+            "Quantize them, or use LLM, which can offload."
         )
     fetch_checkpoint(description)
     configure_jax(plan.layout)

@@ -1,4 +1,4 @@
-"""Starts JAX for a layout. JAX fixes its devices and its GPU allocator once per process, so this is done at first use."""
+"""Starts JAX for a layout, at first use: it fixes its devices and its GPU allocator once per process."""
 
 import logging
 import os

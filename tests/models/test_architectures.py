@@ -1,0 +1,142 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxinfer
+from jaxinfer import LLM, SamplingParams
+from jaxinfer.formats.open import open_checkpoint
+from jaxinfer.models.architectures import ARCHITECTURES as SUPPORTED
+from jaxinfer.models.description import describe_model
+from jaxinfer.options import EngineOptions
+from jaxinfer.planner.api import prepare
+from jaxinfer.runtime.stages import cut_into_stages
+from tests.scoring import ARCHITECTURES, TOKENS, assert_matches_transformers, expected, running, score
+
+NAMES = sorted(SUPPORTED)
+
+
+def slow_but(values, *quick):
+    return [value if value in quick else pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+def with_config(folder, name, **changes):
+    """The checkpoint with its config as transformers 4 spelled it."""
+    shutil.copy(ARCHITECTURES / name / "model.safetensors", folder)
+    config = json.loads((ARCHITECTURES / name / "config-v4.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return folder
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_architecture_matches_transformers_in_chunks(name):
+    assert_matches_transformers(ARCHITECTURES / name, expected(name), step_tokens=25)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_configs_of_transformers_4_and_5_give_the_same_model(name, tmp_path):
+    def blueprints(model):
+        description, plan = prepare(model, EngineOptions.parse(max_model_len=TOKENS))
+        return [(stage.weights, stage.blueprint) for stage in cut_into_stages(description, plan.layout)]
+
+    assert blueprints(with_config(tmp_path, name)) == blueprints(ARCHITECTURES / name)
+
+
+@pytest.mark.parametrize("name", slow_but(NAMES, "cohere", "mixtral"))
+def test_architecture_matches_transformers_on_two_devices(name):
+    assert_matches_transformers(ARCHITECTURES / name, expected(name), tensor_parallel_size=2)
+
+
+@pytest.mark.parametrize("name", slow_but(NAMES, "cohere"))
+def test_architecture_matches_transformers_when_offloaded(name):
+    assert_matches_transformers(ARCHITECTURES / name, expected(name), tier="host", decoded=2)
+
+
+@pytest.mark.parametrize("name", slow_but(NAMES, "gemma3_text"))
+def test_engine_matches_transformers_while_pages_leave_the_window(name):
+    case = expected(name)
+    options = {"dtype": "float32", "max_model_len": TOKENS + 1, "max_num_seqs": 1, "max_num_batched_tokens": 16}
+    with LLM(ARCHITECTURES / name, enforce_eager=True, **options) as llm:
+        (result,) = llm.generate({"prompt_token_ids": case["ids"]}, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    scored = [scores[token].logprob for scores, token in zip(result.prompt_logprobs[1:], case["ids"][1:], strict=True)]
+    np.testing.assert_allclose(scored, case["logprobs"], rtol=0, atol=0.01)
+
+
+VARIANTS = [f"{name}/{variant}" for name in NAMES for variant in expected(name)["variants"]]
+
+
+@pytest.mark.parametrize(
+    "label", slow_but(VARIANTS, "llama/llama3", "llama/yarn", "llama/tied-with-a-head-in-the-file")
+)
+def test_config_variant_matches_transformers(label, tmp_path):
+    name, variant = label.split("/")
+    case = expected(name)
+    variant = case["variants"][variant]
+    assert_matches_transformers(with_config(tmp_path, name, **variant["config"]), case | variant)
+
+
+@pytest.mark.parametrize(("name", "as_if"), [("llama", "dynamic"), ("qwen2", "yarn")])
+def test_a_context_beyond_the_models_own_scales_rope(name, as_if, tmp_path):
+    case = expected(name)
+    assert_matches_transformers(with_config(tmp_path, name, max_position_embeddings=24), case | case["variants"][as_if])
+
+
+@pytest.mark.parametrize("name", slow_but(NAMES, "qwen3_moe"))
+def test_int4_agrees_on_every_back_end(name):
+    def scores(kernels):
+        with running(ARCHITECTURES / name, quantization="int4", kernels=kernels) as runner:
+            return score(runner, expected(name)["ids"])
+
+    reference = scores("reference")
+    assert 0.01 < np.abs(reference - expected(name)["logprobs"]).mean() < 1
+    for kernels in ("native", "pallas") if jaxinfer.native.library.is_available() else ("pallas",):
+        np.testing.assert_allclose(scores(kernels), reference, rtol=0, atol=0.01)
+
+
+def test_no_model_file_names_a_format_a_device_or_a_kernel():
+    for file in Path(jaxinfer.models.architectures.__file__).parent.glob("*.py"):
+        assert not re.search("gguf|gptq|awq|safetensors|device|mesh|cuda|pallas|native|kernel", file.read_text(), re.I)
+
+
+def describe(folder):
+    return describe_model(open_checkpoint(str(folder), EngineOptions()), EngineOptions())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "'mamba'.*supports: cohere, .*llama"),
+        ({"model_type": None}, "no model_type"),
+        ({"intermediate_size": 128}, r"mlp\.\w+_proj.* has the shape \[.*96.*\], and the config calls for \[.*128"),
+        ({"num_hidden_layers": 3}, r"lacks the tensor model\.layers\.2\."),
+        ({"num_hidden_layers": 1}, r"holds the tensor model\.layers\.1\..* does not use"),
+        ({"mlp_bias": False}, r"mlp\.\w+_proj\.bias, which this model does not use"),
+        ({"rope_scaling": {"rope_type": "mrope"}}, "rope_scaling.rope_type is 'mrope'.*yarn"),
+        ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
+        ({"rope_scaling": "linear"}, "rope_scaling is 'linear'; it must be an object"),
+        ({"hidden_act": "xielu"}, "hidden_act is 'xielu'.*silu"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping is 50.0.*does not implement"),
+        ({"num_key_value_heads": 3}, r"num_key_value_heads is 3.*\(4\)"),
+        ({"hidden_size": "64"}, "hidden_size is '64'; it must be a whole number"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
+        ({"rms_norm_eps": -1}, "rms_norm_eps is -1"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused_by_name(changes, message, tmp_path):
+    with pytest.raises(jaxinfer.CheckpointError, match=message):
+        describe(with_config(tmp_path, "llama", **changes))
+
+
+def test_an_untied_model_without_a_head_is_refused(tmp_path):
+    with pytest.raises(jaxinfer.CheckpointError, match=r"lacks the tensor lm_head\.weight"):
+        describe(with_config(tmp_path, "qwen2", tie_word_embeddings=False))
+
+
+@pytest.mark.parametrize(
+    ("name", "windows"), [("mistral", (20,)), ("qwen2", (None, 20)), ("qwen3", (None,)), ("gemma3", (None, 20))]
+)
+def test_layers_declare_their_windows(name, windows):
+    assert describe(ARCHITECTURES / name).cache_windows == windows
