@@ -47,10 +47,23 @@ def assemble(encoding: Encoding, inputs: int, **arrays: np.ndarray) -> Quantized
         source = source.view(dtype)
         if source.shape != (tiles * TILE_OUTPUTS, rows):
             source = np.pad(source, ((0, tiles * TILE_OUTPUTS - outputs), (0, rows - source.shape[1])))
-        packed[name] = np.ascontiguousarray(source.reshape(tiles, TILE_OUTPUTS, rows).swapaxes(1, 2))
+        packed[name] = _transposed(source.reshape(tiles, TILE_OUTPUTS, rows))
     if encoding.kind == "mixed" and (live := outputs % TILE_OUTPUTS):
         _zero_padded_outputs(packed, live)
     return QuantizedTensor(packed, encoding, outputs, inputs)
+
+
+def _transposed(tiles: np.ndarray) -> np.ndarray:
+    """Rows a multiple of 1 KiB apart evict each other from the CPU's cache, so those go through a wider buffer."""
+    count, outputs, rows = tiles.shape
+    if tiles.strides[1] % 1024:
+        return np.ascontiguousarray(tiles.swapaxes(1, 2))
+    result = np.empty((count, rows, outputs), tiles.dtype)
+    staging = np.empty((outputs, rows + 64 // tiles.itemsize), tiles.dtype)[:, :rows]
+    for source, target in zip(tiles, result, strict=True):
+        staging[:] = source
+        target[:] = staging.T
+    return result
 
 
 def _zero_padded_outputs(packed: dict[str, np.ndarray], live_outputs: int) -> None:
