@@ -14,6 +14,7 @@ from jaxinfer.formats.gguf import open_gguf, read_gguf_tokenizer
 from jaxinfer.formats.locate import Location, open_located
 from jaxinfer.formats.safetensors.reader import open_safetensors
 from jaxinfer.formats.safetensors.shards import PICKLE_SUFFIXES, explain_pickles, has_safetensors
+from jaxinfer.formats.stand_in_tokenizer import stand_in_tokenizer
 from jaxinfer.formats.tokenizer_files import load_folder_tokenizer, tokenizer_files
 from jaxinfer.options import STORED_QUANTIZATIONS, EngineOptions
 from jaxinfer.text.files import read_chat_template
@@ -26,10 +27,14 @@ def open_checkpoint(model: str | os.PathLike[str], options: EngineOptions) -> Ch
     """Reads headers and configs alone. Weights that are still on the hub stay there until `Checkpoint.fetch`."""
 
     def is_complete(location: Location, checkpoint: Checkpoint) -> bool:
-        has_tokenizer = options.tokenizer or _gguf_files(location) or tokenizer_files(location.folder)
-        return bool(has_tokenizer) and not checkpoint.missing_weights
+        return bool(options.tokenizer or _has_tokenizer(location)) and not checkpoint.missing_weights
 
-    read = partial(_read_checkpoint, claimed=options.quantization)
+    def read(location: Location) -> Checkpoint:
+        checkpoint = _read_checkpoint(location, options.quantization)
+        if options.load_format == "dummy" and not _has_tokenizer(location):
+            return replace(checkpoint, load_tokenizer=partial(stand_in_tokenizer, checkpoint.config))
+        return checkpoint
+
     checkpoint = open_located(os.fspath(model), options.revision, options.download_dir, read, is_complete)
     load = checkpoint.load_tokenizer
     if options.tokenizer:
@@ -71,6 +76,10 @@ def _read_tokenizer(location: Location) -> Tokenizer:
     if files := _gguf_files(location, preferred=not tokenizer_files(folder)):
         return read_gguf_tokenizer(files, name=folder.name, chosen=location.chosen, tag=location.tag)
     return load_folder_tokenizer(folder)
+
+
+def _has_tokenizer(location: Location) -> bool:
+    return bool(tokenizer_files(location.folder) or _gguf_files(location) or is_converted(location.folder.path))
 
 
 def _gguf_files(location: Location, preferred: bool = False) -> list[ModelFile]:

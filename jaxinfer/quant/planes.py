@@ -13,12 +13,12 @@ def pack_columns(codes: np.ndarray, bits: int) -> np.ndarray:
     planes = np.empty((len(quads), bits, codes.shape[1], 4), np.uint8)
     done = 0
     for width in plane_widths(bits):
-        # numpy multiplies and divides bytes much faster than it shifts them.
-        fields = quads if width == bits else (quads // (1 << done) if done else quads) & ((1 << width) - 1)
+        fields = quads if width == bits else (quads >> done) & ((1 << width) - 1)
         fields = fields.reshape(len(quads), width, 8 // width, 4, -1)
         merged = fields[:, :, 0]
         for field in range(1, 8 // width):
-            merged = merged | fields[:, :, field] * np.uint8(1 << (width * field))
+            # numpy multiplies bytes many times faster than it shifts them left.
+            merged = merged | (fields[:, :, field] * np.uint8(1 << (width * field)))
         for byte in range(4):
             planes[:, done : done + width, :, byte] = merged[:, :, byte]
         done += width

@@ -17,8 +17,8 @@ INT6 = Encoding("affine", bits=6, group_size=32, zero_point=32)
 INT4 = Encoding("affine", bits=4, group_size=32, zero_point=8)
 NF4 = Encoding("table", bits=4, group_size=64, codebook="nf4")
 
-CHUNK_WEIGHTS = 1 << 16
-"""A search makes dozens of passes, so it works on pieces that stay in the CPU's cache."""
+CHUNK_WEIGHTS = 1 << 18
+"""Small enough for the CPU's cache over dozens of passes, and large enough that threads seldom wait for the GIL."""
 PEAK_CODES = {6: (32.0, 31.0, 30.0), 4: (8.0, 7.5, 7.0, 8.5)}
 """By width, the places that are tried for a group's largest weight. One past the last code clips it."""
 IMPORTANCE_FLOOR = 0.05

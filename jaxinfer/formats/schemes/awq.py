@@ -74,7 +74,7 @@ def _to_planes(words: np.ndarray) -> np.ndarray:
         words = np.pad(words, ((0, spare), (0, 0)))
     squares = words.reshape(-1, 8, words.shape[1])
     planes = np.empty((len(squares), words.shape[1], 8), np.uint32)
-    step = max(1, 2 * CHUNK_WORDS // squares[0].size)
+    step = max(1, CHUNK_WORDS // squares[0].size)
     for start in range(0, len(squares), step):
         rows = np.stack([squares[start : start + step, row] for row in INPUT_OF_NIBBLE])
         for half, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):

@@ -6,10 +6,10 @@ Arrays here are `[inputs, outputs]`, as both GPTQ and our tiles have them, so no
 import numpy as np
 
 from jaxinfer.formats.safetensors.header import FileArray
-from jaxinfer.quant.encoding import BLOCK_INPUTS, ceil_div
+from jaxinfer.quant.encoding import BLOCK_INPUTS, TILE_OUTPUTS, ceil_div, round_up
 from jaxinfer.quant.planes import pack_columns
 
-CHUNK_WORDS = 1 << 16
+CHUNK_WORDS = 1 << 17
 """Work goes in pieces that stay in the CPU's cache."""
 FIELD_SWAPS = {
     4: ((0x0000FF00, 8), (0x00F000F0, 4)),
@@ -20,17 +20,9 @@ FIELD_SWAPS = {
 
 def unpack_stream(words: np.ndarray, bits: int) -> np.ndarray:
     """32-bit words to uint8 codes, down the first axis. The first code is lowest; codes may straddle words."""
-    if spare := -len(words) % bits:
-        words = np.pad(words, ((0, spare), (0, 0)))
-    words = words.view(np.uint32).reshape(-1, bits, words.shape[1])
-    codes = np.empty((len(words), BLOCK_INPUTS, words.shape[2]), np.uint8)
-    for index in range(BLOCK_INPUTS):
-        row, shift = divmod(index * bits, 32)
-        np.right_shift(words[:, row], shift, out=codes[:, index], casting="unsafe")
-        if shift + bits > 32:
-            codes[:, index] |= (words[:, row + 1] << (32 - shift)).astype(np.uint8)
-    codes &= (1 << bits) - 1
-    return codes.reshape(-1, codes.shape[2])
+    blocks = _by_block(words, bits)
+    codes = _unpack_blocks(blocks.swapaxes(0, 1))
+    return codes.swapaxes(0, 1).reshape(-1, words.shape[1])
 
 
 def stream_to_planes(words: np.ndarray, bits: int, order: np.ndarray | None = None) -> np.ndarray:
@@ -40,12 +32,21 @@ def stream_to_planes(words: np.ndarray, bits: int, order: np.ndarray | None = No
         return words
     if order is None and bits in FIELD_SWAPS:
         return swap_fields(words, FIELD_SWAPS[bits])
-    step = max(1, 4 * CHUNK_WORDS // len(words))
-    pieces = []
+
+    # With the place in the block as the first axis, every step below runs over long, contiguous rows.
+    blocks = _by_block(words, bits)
+    if order is not None:
+        block, place = np.divmod(_by_block(np.maximum(order, 0)[:, None], BLOCK_INPUTS)[..., 0].T, BLOCK_INPUTS)
+        order = (place * len(blocks) + block).ravel()
+    planes = np.empty((len(blocks) if order is None else len(order) // BLOCK_INPUTS, bits, words.shape[1]), np.uint32)
+    step = round_up(ceil_div(CHUNK_WORDS, len(words)), TILE_OUTPUTS)
     for column in range(0, words.shape[1], step):
-        codes = unpack_stream(np.ascontiguousarray(words[:, column : column + step]), bits)
-        pieces.append(pack_columns(codes if order is None else codes[order], bits))
-    return np.concatenate(pieces, axis=1)
+        codes = _unpack_blocks(blocks[..., column : column + step].swapaxes(0, 1))
+        if order is not None:
+            codes = codes.reshape(-1, codes.shape[2]).take(order, axis=0)
+        packed = pack_columns(codes.reshape(BLOCK_INPUTS, -1), bits)
+        planes[..., column : column + step] = packed.reshape(bits, len(planes), -1).swapaxes(0, 1)
+    return planes.reshape(-1, words.shape[1])
 
 
 def swap_fields(words: np.ndarray, swaps: tuple[tuple[int, int], ...]) -> np.ndarray:
@@ -68,3 +69,24 @@ def read_packed_outputs(array: FileArray, bits: int, start: int, stop: int) -> n
     first_block, skipped = divmod(start, BLOCK_INPUTS)
     words = array.read_columns(first_block * bits, min(ceil_div(stop, BLOCK_INPUTS) * bits, array.shape[1]))
     return unpack_stream(words.T, bits)[skipped : skipped + stop - start]
+
+
+def _by_block(array: np.ndarray, block_rows: int) -> np.ndarray:
+    if spare := -len(array) % block_rows:
+        array = np.pad(array, ((0, spare), (0, 0)))
+    return array.reshape(-1, block_rows, array.shape[1])
+
+
+def _unpack_blocks(words: np.ndarray) -> np.ndarray:
+    """`[bits, ...]` words to `[32, ...]` codes."""
+    bits = len(words)
+    words = np.ascontiguousarray(words)
+    stream = [(word >> shift).astype(np.uint8) for word in words for shift in (0, 8, 16, 24)]
+    codes = np.empty((BLOCK_INPUTS, *words.shape[1:]), np.uint8)
+    for index, code in enumerate(codes):
+        byte, shift = divmod(index * bits, 8)
+        np.right_shift(stream[byte], shift, out=code)
+        if shift + bits > 8:
+            code |= stream[byte + 1] * np.uint8(1 << (8 - shift))
+    codes &= (1 << bits) - 1
+    return codes

@@ -135,7 +135,7 @@ def _describe(matrix: Matrix, outputs: int, padded_rows: int) -> StoredTensor:
             encoding,
             inputs,
             codes=np.pad(words, ((0, padded_rows - len(words)), (0, 0))).T,
-            nibbles=(nibbles[0::2] | nibbles[1::2] << 4).T,
+            nibbles=(nibbles[0::2] | nibbles[1::2] * np.uint8(16)).T,
             block_bits=block_bits,
             block_starts=np.cumsum(block_bits) - block_bits,
             block_scales=matrix.max_scales.read().astype(np.float32)[group_of_block] / 256,
