@@ -1,5 +1,6 @@
 """Holds each stage's weights where the plan put them, and fetches offloaded ones one stage ahead of the compute."""
 
+import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -108,8 +109,9 @@ class WeightStore:
     def _open_files(self) -> None:
         # Every step reads the same files in the same order, which defeats a page cache that cannot hold them all.
         exceeds_ram = sum(file.nbytes for file in self._files.values()) > measure_host().available_bytes
+        is_forced = os.environ.get("JAXINFER_DIRECT_IO") == "1"
         for stage, file in self._files.items():
-            file.open(past_page_cache=exceeds_ram and stage.kind != "experts")
+            file.open(past_page_cache=is_forced or (exceeds_ram and stage.kind != "experts"))
         slot = ArraySpec((max(file.nbytes for file in self._files.values()),), np.dtype(np.uint8))
         self._slots.extend(buffers.mapped(slot) for _ in range(2))
         if self._pins:
