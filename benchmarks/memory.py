@@ -62,12 +62,14 @@ def measure(name: str, arguments: list[str]) -> Result:
         try:
             while (plan := _get(f"http://127.0.0.1:{port}/plan")) is None:
                 if server.poll() is not None:
-                    log.seek(0)
-                    raise RuntimeError(f"{shlex.join(command)} ended:\n{log.read()}")
+                    raise ChildProcessError(f"The server ended with status {server.returncode}.")
                 time.sleep(1)
             ready_bytes = _peak_bytes(server.pid)
             _worst_load(f"http://127.0.0.1:{port}/v1/completions", plan)
             return Result(name, plan["host"]["total_bytes"], ready_bytes, _peak_bytes(server.pid))
+        except OSError as error:
+            log.seek(0)
+            raise RuntimeError(f"{shlex.join(command)} failed:\n{log.read()}") from error
         finally:
             server.kill()
             server.wait()

@@ -51,7 +51,7 @@ def prepare(model: Model, options: EngineOptions, job: Job | None = None) -> tup
 
 def _solver(model: Model, options: EngineOptions, hardware: Hardware, job: Job | None = None) -> Solver:
     checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(os.fspath(model), options)
-    return Solver(checkpoint, hardware, job, _describe_draft(options))
+    return Solver(describe_model(checkpoint, EngineOptions()), hardware, job, _describe_draft(options))
 
 
 def _describe_draft(options: EngineOptions) -> ModelDescription | None:

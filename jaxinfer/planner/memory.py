@@ -108,8 +108,8 @@ def measure(problem: Problem, setup: Setup) -> Usage:
 def device_workspace_bytes(problem: Problem, setup: Setup, *, makes_logits: bool = True) -> int:
     shards = setup.tensor_parallel_size
     parts = problem.parts(shards) + problem.draft_parts(shards)
-    logits_bytes = logits_workspace_bytes(problem, setup) if makes_logits or problem.draft else 0
-    return block_workspace_bytes(problem, setup, parts, setup.step.tokens) + logits_bytes
+    logits_bytes = logits_workspace_bytes(problem, setup, on_host=False) if makes_logits or problem.draft else 0
+    return block_workspace_bytes(problem, setup, parts, setup.step.tokens, on_host=False) + logits_bytes
 
 
 def draft_bytes(problem: Problem, setup: Setup) -> tuple[int, int]:
@@ -160,8 +160,8 @@ def _host_workspace_bytes(problem: Problem, setup: Setup) -> int:
     shards = setup.tensor_parallel_size
     parts = problem.parts(shards)
     computed = [part for part in _parts_in(parts, setup, "host", "disk") if part.kind in FEED_FORWARDS]
-    blocks_bytes = block_workspace_bytes(problem, setup, computed, setup.step.host_compute_tokens)
-    logits_bytes = logits_workspace_bytes(problem, setup) if setup.placements[-1].tier != "device" else 0
+    blocks_bytes = block_workspace_bytes(problem, setup, computed, setup.step.host_compute_tokens, on_host=True)
+    logits_bytes = logits_workspace_bytes(problem, setup, on_host=True) if setup.placements[-1].tier != "device" else 0
     return shards * (blocks_bytes + logits_bytes)
 
 

@@ -14,6 +14,8 @@ _RAM_SHARE = 0.25
 # A CPU computes too slowly to keep more than this busy, unless the user says otherwise.
 _CPU_POOL_TOKENS = 32768
 _DEFAULT_SWAP_BYTES = 2 * GIB
+# Pallas reaches into an array of single bytes with 32-bit offsets.
+_PALLAS_ARRAY_BYTES = 2 * GIB
 # Free memory differs from run to run, and the pool's size is part of every compiled program.
 _SIZES_PER_DOUBLING = 8
 
@@ -54,6 +56,9 @@ def swap_tokens_in(problem: Problem, setup: Setup, size_bytes: float) -> int:
 
 def _most_pool_tokens(problem: Problem, setup: Setup) -> int:
     tokens = setup.step.sequences * setup.context_tokens
+    if problem.backend.name == "pallas" and problem.cache_type.startswith(("int8", "fp8")):
+        needs = {part.cache for part in problem.parts(setup.tensor_parallel_size) if part.cache}
+        tokens = min(tokens, _PALLAS_ARRAY_BYTES // max(need.kv_heads * need.head_dim for need in needs))
     if problem.target.platform == "cuda" or problem.options.device_memory:
         return tokens
     ram_bytes = min(problem.target.host_budget_bytes, problem.hardware.host.total_bytes)

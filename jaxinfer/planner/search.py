@@ -49,6 +49,8 @@ def best_attempt(problem: Problem) -> Attempt:
         return attempt
     for concession in _concessions(problem):
         for groups in target.arrangements:
+            if _is_hopeless(problem, groups, concession):
+                continue
             if (attempt := _concede(problem, groups, concession)).usage.fits:
                 return _with_largest_context(problem, attempt, concession)
     return _concede(problem, target.arrangements[0], concession)
@@ -91,6 +93,13 @@ def _concessions(problem: Problem) -> list[_Concession]:
     if forbids_offload or problem.target.devices_are_host:
         concessions = [replace(each, to_host=()) for each in concessions]
     return concessions
+
+
+def _is_hopeless(problem: Problem, groups: Groups, concession: _Concession) -> bool:
+    """A quick test, which spares a large model most of the search."""
+    staying = (part for part in problem.parts(len(groups[0]))[1:] if part.kind not in concession.to_host)
+    room_bytes = sum(min(device.budget_bytes for device in group) for group in groups)
+    return not concession.to_disk and sum(part.weight_bytes for part in staying) > room_bytes
 
 
 def _concede(problem: Problem, groups: Groups, concession: _Concession) -> Attempt:

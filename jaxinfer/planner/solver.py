@@ -1,10 +1,11 @@
 """Solves one model on one machine under any options, so that alternatives can be tried before they are suggested."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
-from jaxinfer.formats.checkpoint import Checkpoint
-from jaxinfer.models.description import ModelDescription, describe_model
-from jaxinfer.options import EngineOptions
+from jaxinfer.formats.transforms import quantized, with_dummy_weights
+from jaxinfer.models.description import ModelDescription
+from jaxinfer.options import LOAD_TIME_QUANTIZATIONS, EngineOptions
 from jaxinfer.planner.hardware import Hardware
 from jaxinfer.planner.memory import Usage
 from jaxinfer.planner.problem import Job, Problem, Setup
@@ -30,17 +31,18 @@ class Solution:
 
 @dataclass(frozen=True)
 class Solver:
-    checkpoint: Checkpoint
+    stored: ModelDescription
+    """As its files hold it. Building its modules is slow, so every quantization that is tried shares them."""
     hardware: Hardware
     job: Job | None = None
     draft: ModelDescription | None = None
-    _descriptions: dict[str | None, ModelDescription] = field(default_factory=dict, init=False, repr=False)
+    _descriptions: dict[Hashable, ModelDescription] = field(default_factory=dict, init=False, repr=False)
 
     def solve(self, options: EngineOptions) -> Solution:
         if options.quantization != "auto":
             return self._solve(options)
         fitting = None
-        for quantization in (None,) if self.checkpoint.quantization else MILDEST_FIRST:
+        for quantization in (None,) if self.stored.checkpoint.quantization else MILDEST_FIRST:
             solution = self._solve(replace(options, quantization=quantization))
             fitting = solution if solution.usage.fits else fitting
             # Nearly anything runs from the disk, so a fit is one that offloads no more than it was told to.
@@ -49,11 +51,20 @@ class Solver:
         return fitting or solution
 
     def _solve(self, options: EngineOptions) -> Solution:
-        if options.quantization not in self._descriptions:
-            self._descriptions[options.quantization] = describe_model(self.checkpoint, options)
-        problem = Problem(self._descriptions[options.quantization], self.hardware, options, self.job, self.draft)
+        problem = Problem(self._describe(options), self.hardware, options, self.job, self.draft)
         attempt = best_attempt(problem)
         return Solution(problem, attempt.setup, attempt.usage)
+
+    def _describe(self, options: EngineOptions) -> ModelDescription:
+        key = options.quantization, options.load_format
+        if key not in self._descriptions:
+            checkpoint = self.stored.checkpoint
+            if options.quantization in LOAD_TIME_QUANTIZATIONS:
+                checkpoint = quantized(checkpoint, options.quantization)
+            if options.load_format == "dummy":
+                checkpoint = with_dummy_weights(checkpoint, options.seed or 0)
+            self._descriptions[key] = replace(self.stored, checkpoint=checkpoint)
+        return self._descriptions[key]
 
 
 def _offloads_unasked(solution: Solution) -> bool:

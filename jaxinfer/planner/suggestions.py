@@ -91,7 +91,7 @@ def _savings(solver: Solver, solution: Solution) -> Iterator[Change]:
         yield {"kv_cache_dtype": "int8"}
     elif options.kv_cache_dtype == "int8":
         yield {"kv_cache_dtype": "fp8"}
-    if solver.checkpoint.quantization is None and options.quantization in MILDEST_FIRST:
+    if solver.stored.checkpoint.quantization is None and options.quantization in MILDEST_FIRST:
         for quantization in MILDEST_FIRST[MILDEST_FIRST.index(options.quantization) + 1 :]:
             yield {"quantization": str(quantization)}
 

@@ -54,6 +54,8 @@ class Target:
 
 
 def resolve_target(hardware: Hardware, options: EngineOptions, layer_count: int) -> Target:
+    if (stages := options.pipeline_parallel_size or 1) > layer_count:
+        raise UsageError(f"-pp {stages} asks for more stages than the model's {layer_count} layers.")
     host_budget_bytes = options.host_memory or hardware.host.available_bytes
     devices = _gpus(hardware, options) if hardware.gpus else _cpu_devices(hardware, options, host_budget_bytes)
     if options.nnodes > 1:
@@ -99,8 +101,6 @@ def _arrangements(devices: list[Device], options: EngineOptions, layer_count: in
     if (asked := (tensor or 1) * (pipeline or 1)) > count:
         flags = " ".join(f"{flag} {size}" for flag, size in (("-tp", tensor), ("-pp", pipeline)) if size)
         raise UsageError(f"{flags} needs {asked} devices, and the number here is {count}.")
-    if pipeline and pipeline > layer_count:
-        raise UsageError(f"-pp {pipeline} asks for more stages than the model's {layer_count} layers.")
 
     if tensor and pipeline:
         sizes = [(tensor, pipeline)]
