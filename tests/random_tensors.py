@@ -5,39 +5,12 @@ from dataclasses import replace
 import jax
 import numpy as np
 
+from jaxinfer.ops.samples import ENCODINGS
 from jaxinfer.quant.codebooks import LATTICES, lattice_points, table_values
-from jaxinfer.quant.encoding import BLOCK_INPUTS, Encoding, ceil_div, round_up
+from jaxinfer.quant.encoding import BLOCK_INPUTS, ceil_div, round_up
 from jaxinfer.quant.pack import FLOAT_DTYPES, assemble, pack_planes
 
-ENCODINGS = {
-    "float32": Encoding("dense", "float32"),
-    "float16": Encoding("dense", "float16"),
-    "bfloat16": Encoding("dense", "bfloat16"),
-    "int4": Encoding("affine", bits=4, group_size=32, zero_point=8),
-    "int8": Encoding("affine", bits=8, group_size=32, zero_point=128),
-    "int8_per_channel": Encoding("affine", "float32", bits=8, group_size=4096, zero_point=128),
-    "int4_group_48": Encoding("affine", "bfloat16", bits=4, group_size=48, zero_point=8),
-    "gptq2": Encoding("affine", bits=2, group_size=16, has_zeros=True),
-    "gptq3": Encoding("affine", bits=3, group_size=128, has_zeros=True),
-    "gptq4": Encoding("affine", bits=4, group_size=128, has_zeros=True),
-    "gptq8": Encoding("affine", bits=8, group_size=64, has_zeros=True),
-    "q4_1": Encoding("affine", bits=4, group_size=32, has_offsets=True),
-    "q5_0": Encoding("affine", bits=5, group_size=32, zero_point=16),
-    "q5_1": Encoding("affine", bits=5, group_size=32, has_offsets=True),
-    "q2_k": Encoding("affine", bits=2, group_size=256, subgroup_size=16, has_offsets=True),
-    "q3_k": Encoding("affine", bits=3, group_size=256, subgroup_size=16, zero_point=4),
-    "q4_k": Encoding("affine", bits=4, group_size=256, subgroup_size=32, has_offsets=True),
-    "q5_k": Encoding("affine", bits=5, group_size=256, subgroup_size=32, has_offsets=True),
-    "q6_k": Encoding("affine", bits=6, group_size=256, subgroup_size=16, zero_point=32),
-    "nf4": Encoding("table", "float32", bits=4, group_size=64, codebook="nf4"),
-    "fp4": Encoding("table", "float32", bits=4, group_size=64, codebook="fp4"),
-    "iq4_nl": Encoding("table", bits=4, group_size=32, codebook="iq4"),
-    "iq4_xs": Encoding("table", bits=4, group_size=256, subgroup_size=32, codebook="iq4"),
-    "mxfp4": Encoding("table", "bfloat16", bits=4, group_size=32, codebook="mxfp4"),
-    "fp8": Encoding("table", "float32", bits=8, group_size=128, codebook="fp8_e4m3"),
-    **{name: Encoding("lattice", group_size=256, codebook=name) for name in LATTICES},
-    "exl2": Encoding("mixed"),
-}
+__all__ = ["ENCODINGS", "random_experts", "random_tensor"]
 
 
 def random_tensor(encoding, outputs, inputs, seed=0):

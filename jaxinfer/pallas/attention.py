@@ -15,8 +15,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer.pallas import triton
 from jaxinfer.pallas.float8 import widen_e4m3, widen_e5m2
-from jaxinfer.pallas.ragged import Share, find_share
+from jaxinfer.pallas.ragged import find_share
 from jaxinfer.pallas.tiles import (
+    DECODE_TOKENS,
     LEAST_SPLIT_KEYS,
     AttentionTile,
     Card,
@@ -38,19 +39,52 @@ class Operands(NamedTuple):
     queries: Float[Array, "tokens heads head_dim"]
     pages: KVPages
     page_table: Int[Array, "sequences max_pages"]
-    query_starts: Int[Array, " sequences_plus_1"]
     context_lengths: Int[Array, " sequences"]
+    first_rows: Int[Array, " sequences"]
+    row_counts: Int[Array, " sequences"]
 
 
 def paged_attention(
-    operands: Operands, scale: float, window: int | None, card: Card, interpret: bool
+    queries: Float[Array, "tokens heads head_dim"],
+    pages: KVPages,
+    page_table: Int[Array, "sequences max_pages"],
+    query_starts: Int[Array, " sequences_plus_1"],
+    context_lengths: Int[Array, " sequences"],
+    scale: float,
+    window: int | None,
+    card: Card,
+    interpret: bool,
 ) -> Float[Array, "tokens heads head_dim"]:
+    tokens = len(queries)
+    first_rows, row_counts = query_starts[:-1], jnp.diff(query_starts)
+    operands = Operands(queries, pages, page_table, context_lengths, first_rows, row_counts)
+    launch = partial(_launch, scale=scale, window=window, card=card, interpret=interpret)
+    if tokens <= DECODE_TOKENS or queries.dtype == jnp.float32:
+        out = launch(operands, "decode")
+    else:
+        # A decode would leave a prompt's tile nearly empty, so decodes get a launch of their own, a row to a sequence.
+        is_decode = row_counts == 1
+        out = launch(operands._replace(row_counts=jnp.where(is_decode, 0, row_counts)), "prompt")
+        decodes = operands._replace(
+            queries=queries.at[first_rows].get(mode="clip"),
+            first_rows=jnp.arange(len(row_counts), dtype=jnp.int32),
+            row_counts=is_decode.astype(jnp.int32),
+        )
+        out = out.at[jnp.where(is_decode, first_rows, tokens)].set(launch(decodes, "decode"), mode="drop")
+    return jnp.where(jnp.arange(tokens)[:, None, None] < query_starts[-1], out, 0)
+
+
+def _launch(
+    operands: Operands, purpose: str, *, scale: float, window: int | None, card: Card, interpret: bool
+) -> Float[Array, "tokens heads head_dim"]:
+    """Rows that belong to no sequence are left undefined."""
     queries = operands.queries
     tokens, heads, head_dim = queries.shape
     kv_heads = operands.pages.arrays["keys"].shape[1]
     sequences, max_pages = operands.page_table.shape
     group = heads // kv_heads
-    tile = attention_tile(card, tokens, group, head_dim, queries.dtype.itemsize)
+    value_bytes = max(queries.dtype.itemsize, operands.pages.arrays["keys"].dtype.itemsize)
+    tile = attention_tile(card, purpose, group, head_dim, value_bytes)
     full_blocks = ceil_div(tokens * group, tile.rows)
     longest_context = max_pages * PAGE_TOKENS if window is None else min(max_pages * PAGE_TOKENS, window + tokens)
     splits = context_splits(card, tile, full_blocks * kv_heads, longest_context)
@@ -62,14 +96,13 @@ def paged_attention(
             jax.ShapeDtypeStruct((splits, *queries.shape), queries.dtype if splits == 1 else jnp.float32),
             jax.ShapeDtypeStruct((splits, tokens, heads), jnp.float32),
         ),
-        name="paged_attention",
+        name=f"{purpose}_attention",
         grid=(min(full_blocks + min(sequences, tokens) - 1, tokens * ceil_div(group, tile.rows)), kv_heads, splits),
         warps=tile.warps,
         stages=tile.stages,
         interpret=interpret,
     )
-    out = means[0] if splits == 1 else _join_splits(means, log_totals[..., None]).astype(queries.dtype)
-    return jnp.where(jnp.arange(tokens)[:, None, None] < operands.query_starts[-1], out, 0)
+    return means[0] if splits == 1 else _join_splits(means, log_totals[..., None]).astype(queries.dtype)
 
 
 def _join_splits(means: Float[Array, "splits tokens heads head_dim"], log_totals: Array) -> Array:
@@ -84,13 +117,13 @@ def _kernel(
     means, log_totals = results
     splits, _, heads, head_dim = means.shape
     group = heads // operands.pages.arrays["keys"].shape[1]
-    share = _find_sequence(operands.query_starts, block, group, tile.rows)
+    share = find_share(block, operands.row_counts, tile.rows, rows_per_count=group)
 
     @pl.when(share.run_rows > 0)
     def _() -> None:
         rows = share.first_row + triton.count(tile.rows)
         is_live = rows < share.run_rows
-        tokens = lax.div(share.run_start + rows, group)
+        tokens = triton.load(operands.first_rows, share.run) + lax.div(rows, group)
         query_heads = kv_head * group + lax.rem(rows, group)
         dims = triton.count(power_of_two_above(head_dim))[None]
         places = tokens[:, None], query_heads[:, None], dims
@@ -106,13 +139,6 @@ def _kernel(
         mean, log_total = _attend(queries, earlier + lax.div(rows, group), keys, steps, tile.keys, scale, window)
         triton.store(means, split, *places, values=mean, mask=mask & (steps[0] < steps[1]))
         triton.store(log_totals, split, tokens, query_heads, values=log_total, mask=is_live)
-
-
-def _find_sequence(query_starts: jax.Ref, block: Array, group: int, block_rows: int) -> Share:
-    sequences = query_starts.shape[0] - 1
-    indexes = triton.count(power_of_two_above(sequences))
-    starts, ends = (triton.load(query_starts, indexes + after, mask=indexes < sequences) for after in (0, 1))
-    return find_share(block, (ends - starts) * group, block_rows)
 
 
 class _Keys(NamedTuple):

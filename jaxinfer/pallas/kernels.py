@@ -8,7 +8,7 @@ import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.pallas.attention import Operands, paged_attention
+from jaxinfer.pallas.attention import paged_attention
 from jaxinfer.pallas.matmul import matmul
 from jaxinfer.pallas.tiles import Card, card_of
 from jaxinfer.quant.kv import KVPages
@@ -53,5 +53,5 @@ class PallasKernels:
         scale: float,
         window: int | None,
     ) -> Float[Array, "tokens heads head_dim"]:
-        operands = Operands(queries, pages, page_table, query_starts, context_lengths)
-        return paged_attention(operands, scale, window, self.card, self.interpret)
+        sequences = page_table, query_starts, context_lengths
+        return paged_attention(queries, pages, *sequences, scale, window, self.card, self.interpret)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxinfer.pallas import triton
 from jaxinfer.pallas.ragged import find_share, most_blocks
-from jaxinfer.pallas.tiles import Card, MatmulTile, input_splits, matmul_tile, power_of_two_above
+from jaxinfer.pallas.tiles import Card, MatmulTile, input_splits, matmul_tile
 from jaxinfer.pallas.weights import WeightSource, in_thread_order, turn_inputs
 from jaxinfer.quant.decode import codebook_array, decode_blocks
 from jaxinfer.quant.encoding import BLOCK_INPUTS, ceil_div
@@ -90,9 +90,7 @@ def _kernel(
     if rows_per_expert is None:
         rows, has_rows = _Rows(row_block * tile.rows + triton.count(tile.rows), out.shape[1], ()), True
     else:
-        experts = triton.count(power_of_two_above(rows_per_expert.shape[0]))
-        counts = triton.load(rows_per_expert, experts, mask=experts < rows_per_expert.shape[0])
-        share = find_share(row_block, counts, tile.rows)
+        share = find_share(row_block, rows_per_expert, tile.rows)
         indexes = share.run_start + share.first_row + triton.count(tile.rows)
         rows, has_rows = _Rows(indexes, share.run_start + share.run_rows, (share.run,)), share.run_rows > 0
 

@@ -2,9 +2,13 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array
+
+from jaxinfer.pallas import triton
+from jaxinfer.pallas.tiles import power_of_two_above
 
 
 class Share(NamedTuple):
@@ -21,8 +25,10 @@ def most_blocks(rows: int, runs: int, block_rows: int) -> int:
     return runs + (rows - runs) // block_rows
 
 
-def find_share(block: Array, run_rows: Int[Array, " runs"], block_rows: int) -> Share:
+def find_share(block: Array, counts: jax.Ref, block_rows: int, rows_per_count: int = 1) -> Share:
     """Each block works this out for itself, which is cheaper than one more launch."""
+    runs = triton.count(power_of_two_above(counts.shape[0]))
+    run_rows = rows_per_count * triton.load(counts, runs, mask=runs < counts.shape[0])
     block_counts = lax.div(run_rows + (block_rows - 1), block_rows)
     block_ends = jnp.cumsum(block_counts)
     is_before = block_ends <= block

@@ -55,7 +55,7 @@ MATMUL_TILES = {
         MatmulTile(rows=16, outputs=64, inputs=128, warps=4, stages=4, resident=4),
         MatmulTile(rows=32, outputs=128, inputs=128, warps=4, stages=3, resident=2),
         MatmulTile(rows=64, outputs=128, inputs=128, warps=4, stages=3, resident=2),
-        MatmulTile(rows=128, outputs=128, inputs=128, warps=4, stages=3, resident=1),
+        MatmulTile(rows=128, outputs=128, inputs=128, warps=8, stages=3, resident=1),
     ],
     "dense": [
         MatmulTile(rows=16, outputs=64, inputs=64, warps=4, stages=4, resident=3),
@@ -67,12 +67,15 @@ MATMUL_TILES = {
         MatmulTile(rows=32, outputs=64, inputs=64, warps=8, stages=2, resident=2),
     ],
 }
+# Five stages give two buffers of keys, since each page's number is loaded a stage ahead of the page. Triton gives each
+# warp rows of its own, and so keeps the softmax in registers, only where there are as many rows as a head is wide.
 ATTENTION_TILES = {
-    "decode": AttentionTile(rows=16, keys=64, warps=4, stages=3, resident=2),
-    "prompt": AttentionTile(rows=64, keys=64, warps=4, stages=3, resident=1),
+    "decode": AttentionTile(rows=16, keys=64, warps=4, stages=5, resident=2),
+    "prompt": AttentionTile(rows=128, keys=64, warps=8, stages=5, resident=1),
     "float32": AttentionTile(rows=16, keys=16, warps=4, stages=1, resident=2),
 }
 DECODE_TOKENS = 32
+MOST_QUERY_BYTES = 32 * 1024
 # A shorter share of the work would cost more in partial results than it saves.
 LEAST_SPLIT_INPUTS = 512
 LEAST_SPLIT_KEYS = 256
@@ -112,14 +115,15 @@ def input_splits(card: Card, tile: MatmulTile, blocks: int, inputs: int) -> int:
     return max(1, min(most, tile.resident * card.multiprocessors // blocks))
 
 
-def attention_tile(card: Card, tokens: int, group: int, head_dim: int, activation_bytes: int) -> AttentionTile:
-    tile = ATTENTION_TILES["float32" if activation_bytes == 4 else "decode" if tokens <= DECODE_TOKENS else "prompt"]
-    key_bytes = 2 * power_of_two_above(head_dim) * activation_bytes
-    keys = tile.keys
-    while keys > 16 and 2 * tile.resident * keys * key_bytes > card.shared_bytes:
-        keys //= 2
+def attention_tile(card: Card, purpose: str, group: int, head_dim: int, value_bytes: int) -> AttentionTile:
+    tile = ATTENTION_TILES["float32" if value_bytes == 4 else purpose]
+    vector_bytes = power_of_two_above(head_dim) * value_bytes
     # All of a token's query heads share a block, so that a decode reads each page once.
-    return tile._replace(rows=max(tile.rows, min(power_of_two_above(group), 64)), keys=keys)
+    rows = min(max(tile.rows, power_of_two_above(group)), MOST_QUERY_BYTES // vector_bytes)
+    keys = tile.keys
+    while keys > 16 and tile.resident * (rows + 5 * keys) * vector_bytes > card.shared_bytes:
+        keys //= 2
+    return tile._replace(rows=rows, keys=keys)
 
 
 def context_splits(card: Card, tile: AttentionTile, blocks: int, longest_context: int) -> int:

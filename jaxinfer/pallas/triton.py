@@ -11,6 +11,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array
 
+from jaxinfer.errors import DoesNotFitError
+
 # JAX warns whenever it lowers a kernel, which is long after any call of ours has returned. Users cannot act on it.
 warnings.filterwarnings("ignore", message="The Pallas Triton backend is deprecated")
 
@@ -27,6 +29,12 @@ def launch(
     interpret: bool,
 ) -> Any:
     """Runs `kernel(*operands, results)` on references to whole arrays. What it does not store is undefined."""
+    for array in jax.tree.leaves(operands):
+        # Pallas widens its signed 32-bit offsets only for arrays of over 4 GiB.
+        if array.dtype.itemsize == 1 and 2**31 < array.size <= 2**32:
+            raise DoesNotFitError(
+                "Pallas cannot address an 8-bit KV cache of 2 to 4 GiB of keys a layer. Lower --max-num-seqs."
+            )
     return pl.pallas_call(
         kernel,
         out_shape=[results],

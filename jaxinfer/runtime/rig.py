@@ -1,13 +1,16 @@
 """The devices that a layout names, each group with its kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import jax
 
-from jaxinfer.models.description import ModelDescription
+from jaxinfer.models.description import ModelDescription, weights_of
+from jaxinfer.models.weights import Matrix
 from jaxinfer.native.library import is_available
 from jaxinfer.ops.backends import make_kernels
+from jaxinfer.ops.samples import AttentionUse
+from jaxinfer.ops.startup_check import checked_kernels
 from jaxinfer.options import EngineOptions
 from jaxinfer.planner.layout import Layout
 from jaxinfer.runtime import probe, startup
@@ -31,7 +34,10 @@ class Rig:
         for group in devices:
             if len(group) > 1:
                 probe.check_in_time(partial(probe.exchange_among, group))
-        return cls.on(devices, layout)
+        rig = cls.on(devices, layout)
+        if (layout.platform, layout.kernels) != ("cuda", "pallas"):
+            return rig
+        return rig.checked(description, explicit=options.kernels == "pallas")
 
     @classmethod
     def on(cls, devices: list[list[jax.Device]], layout: Layout) -> "Rig":
@@ -41,6 +47,30 @@ class Rig:
             return DeviceGroup.of(members, kernels)
 
         return cls(layout, tuple(map(group, devices)))
+
+    def checked(self, description: ModelDescription, *, explicit: bool) -> "Rig":
+        """With the kernels that this model needs tried once on each kind of card."""
+        layout = self.layout
+        matrices = [weight for weight in weights_of(description.decoder) if isinstance(weight, Matrix)]
+        encodings = [
+            (matrix.stacked, description.checkpoint.tensors[matrix.sources[0]].encoding) for matrix in matrices
+        ]
+        check = partial(
+            checked_kernels,
+            explicit=explicit,
+            dtype=layout.activation_type,
+            encodings=[encoding for stacked, encoding in encodings if not stacked],
+            expert_encodings=[encoding for stacked, encoding in encodings if stacked],
+            attention=[
+                AttentionUse(part.heads, part.cache.kv_heads, part.cache.head_dim, layout.cache_type, part.cache.window)
+                for part in description.parts(layout.tensor_parallel_size)
+                if part.cache
+            ],
+        )
+        cards = {group.ops.kernels: group.tracing_device for group in self.groups}
+        checked = {kernels: check(kernels, card) for kernels, card in cards.items()}
+        groups = (DeviceGroup(replace(group.ops, kernels=checked[group.ops.kernels])) for group in self.groups)
+        return Rig(layout, tuple(groups))
 
     @cached_property
     def host(self) -> DeviceGroup:

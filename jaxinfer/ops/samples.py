@@ -1,0 +1,107 @@
+"""Random operands on which kernels are compared and timed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from jaxinfer.quant.codebooks import LATTICES
+from jaxinfer.quant.encoding import BLOCK_INPUTS, Encoding, ceil_div
+from jaxinfer.quant.kv import PAGE_TOKENS, CacheType, KVPages, page_specs
+from jaxinfer.quant.pack import FLOAT_DTYPES
+from jaxinfer.quant.tensor import QuantizedTensor
+
+ENCODINGS = {
+    "float32": Encoding("dense", "float32"),
+    "float16": Encoding("dense", "float16"),
+    "bfloat16": Encoding("dense", "bfloat16"),
+    "int4": Encoding("affine", bits=4, group_size=32, zero_point=8),
+    "int8": Encoding("affine", bits=8, group_size=32, zero_point=128),
+    "int8_per_channel": Encoding("affine", "float32", bits=8, group_size=4096, zero_point=128),
+    "int4_group_48": Encoding("affine", "bfloat16", bits=4, group_size=48, zero_point=8),
+    "gptq2": Encoding("affine", bits=2, group_size=16, has_zeros=True),
+    "gptq3": Encoding("affine", bits=3, group_size=128, has_zeros=True),
+    "gptq4": Encoding("affine", bits=4, group_size=128, has_zeros=True),
+    "gptq8": Encoding("affine", bits=8, group_size=64, has_zeros=True),
+    "q4_1": Encoding("affine", bits=4, group_size=32, has_offsets=True),
+    "q5_0": Encoding("affine", bits=5, group_size=32, zero_point=16),
+    "q5_1": Encoding("affine", bits=5, group_size=32, has_offsets=True),
+    "q2_k": Encoding("affine", bits=2, group_size=256, subgroup_size=16, has_offsets=True),
+    "q3_k": Encoding("affine", bits=3, group_size=256, subgroup_size=16, zero_point=4),
+    "q4_k": Encoding("affine", bits=4, group_size=256, subgroup_size=32, has_offsets=True),
+    "q5_k": Encoding("affine", bits=5, group_size=256, subgroup_size=32, has_offsets=True),
+    "q6_k": Encoding("affine", bits=6, group_size=256, subgroup_size=16, zero_point=32),
+    "nf4": Encoding("table", "float32", bits=4, group_size=64, codebook="nf4"),
+    "fp4": Encoding("table", "float32", bits=4, group_size=64, codebook="fp4"),
+    "iq4_nl": Encoding("table", bits=4, group_size=32, codebook="iq4"),
+    "iq4_xs": Encoding("table", bits=4, group_size=256, subgroup_size=32, codebook="iq4"),
+    "mxfp4": Encoding("table", "bfloat16", bits=4, group_size=32, codebook="mxfp4"),
+    "fp8": Encoding("table", "float32", bits=8, group_size=128, codebook="fp8_e4m3"),
+    **{name: Encoding("lattice", group_size=256, codebook=name) for name in LATTICES},
+    "exl2": Encoding("mixed"),
+}
+"""One of each sort of encoding that a reader can make."""
+
+_CACHE_FLOATS = {**FLOAT_DTYPES, "fp8_e4m3": ml_dtypes.float8_e4m3fn, "fp8_e5m2": ml_dtypes.float8_e5m2}
+_SCALE = 1 / 256
+_MIXED_WIDTHS = (8, 3, 5, 2, 6, 4)
+
+
+class AttentionUse(NamedTuple):
+    """How a model calls `paged_attention` on one device."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    cache_type: CacheType
+    window: int | None
+
+
+def random_floats(shape: tuple[int, ...], dtype: str, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)
+
+
+def random_weight(encoding: Encoding, outputs: int, inputs: int, experts: int | None = None) -> QuantizedTensor:
+    """Every scale and code differs from its neighbours, so that a wrong index shows."""
+    random, stack = np.random.default_rng(1), () if experts is None else (experts,)
+    widths = np.resize(_MIXED_WIDTHS, ceil_div(inputs, BLOCK_INPUTS))
+    if encoding.kind == "mixed":
+        encoding = replace(encoding, mixed_rows=int(widths.sum()))
+    per_block = {"block_bits": widths, "block_starts": np.cumsum(widths) - widths, "block_scales": _SCALE / widths}
+
+    def fill(name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        if name in per_block:
+            return np.broadcast_to(per_block[name], shape).astype(dtype)
+        if name in ("scales", "offsets") or encoding.kind == "dense":
+            values = (random.random(shape, np.float32) - 0.5) * np.float32(_SCALE)
+            return values.astype(FLOAT_DTYPES[encoding.float_type]).view(dtype)
+        if name == "zeros":
+            return random.integers(1 << encoding.bits, size=shape, dtype=dtype)
+        return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+
+    specs = encoding.array_specs(outputs, inputs)
+    arrays = {name: fill(name, stack + shape, dtype) for name, (shape, dtype) in specs.items()}
+    return QuantizedTensor(arrays, encoding, outputs, inputs)
+
+
+def random_batch(use: AttentionUse, sequences: Sequence[tuple[int, int]], tokens: int, dtype: str) -> tuple:
+    """The arguments of `paged_attention`, over scattered pages. A sequence is its new rows and its context length."""
+    random = np.random.default_rng(2)
+    rows, contexts = np.array(sequences, np.int32).T
+    page_counts = -(-contexts // PAGE_TOKENS)
+    page_table = np.zeros((len(sequences), page_counts.max()), np.int32)
+    page_table[np.arange(page_counts.max()) < page_counts[:, None]] = random.permutation(page_counts.sum())
+
+    def fill(shape: tuple[int, ...], stored: np.dtype) -> np.ndarray:
+        if use.cache_type != "int8":
+            return random.standard_normal(shape, np.float32).astype(_CACHE_FLOATS[use.cache_type]).view(stored)
+        if stored == np.int8:
+            return random.integers(-127, 128, shape, stored)
+        return random.uniform(0.005, 0.02, shape).astype(stored)
+
+    specs = page_specs(use.cache_type, int(page_counts.sum()), use.kv_heads, use.head_dim)
+    pages = KVPages({name: fill(*spec) for name, spec in specs.items()}, use.cache_type)
+    starts = np.cumsum([0, *rows], dtype=np.int32)
+    return random_floats((tokens, use.heads, use.head_dim), dtype), pages, page_table, starts, contexts

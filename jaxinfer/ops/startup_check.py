@@ -1,0 +1,80 @@
+"""Tries the kernels that a model needs on the card that will run them, and replaces any that fail."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from jaxinfer.errors import EngineError
+from jaxinfer.ops.contract import Kernels
+from jaxinfer.ops.reference import ReferenceKernels
+from jaxinfer.ops.samples import AttentionUse
+from jaxinfer.ops.trials import as_kernels_see, attention_trial, expert_trial, find_fault, find_faults, matmul_trial
+from jaxinfer.quant.encoding import Encoding
+from jaxinfer.quant.tensor import QuantizedTensor
+
+# A decode and a prompt, which use different tiles.
+TRIAL_ROWS = (4, 150)
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class MendedKernels:
+    """A back end, with the reference in place of the parts that failed."""
+
+    kernels: Kernels
+    reference: Kernels
+    dropped: frozenset[tuple[str, Encoding | None]]
+
+    def matmul(self, x: Array, weights: Sequence[QuantizedTensor], out_dtype: DTypeLike) -> Array:
+        return self._for("matmul", weights).matmul(x, weights, out_dtype)
+
+    def expert_matmul(
+        self, x: Array, weights: Sequence[QuantizedTensor], rows_per_expert: Array, out_dtype: DTypeLike
+    ) -> Array:
+        return self._for("expert_matmul", weights).expert_matmul(x, weights, rows_per_expert, out_dtype)
+
+    def paged_attention(self, *operands: Any, **settings: Any) -> Array:
+        kernels = self.reference if ("paged_attention", None) in self.dropped else self.kernels
+        return kernels.paged_attention(*operands, **settings)
+
+    def _for(self, kernel: str, weights: Sequence[QuantizedTensor]) -> Kernels:
+        is_dropped = any((kernel, as_kernels_see(weight.encoding)) in self.dropped for weight in weights)
+        return self.reference if is_dropped else self.kernels
+
+
+def checked_kernels(
+    kernels: Kernels,
+    device: jax.Device,
+    *,
+    explicit: bool,
+    dtype: str,
+    encodings: Iterable[Encoding],
+    expert_encodings: Iterable[Encoding],
+    attention: Iterable[AttentionUse],
+) -> Kernels:
+    """`explicit` kernels were asked for by name, so a fault in one is an error."""
+    subjects: list[tuple[Any, Iterable[Any]]] = [
+        (matmul_trial, map(as_kernels_see, encodings)),
+        (expert_trial, map(as_kernels_see, expert_encodings)),
+        (attention_trial, attention),
+    ]
+    trials = [make(one, rows, dtype) for make, many in subjects for one in dict.fromkeys(many) for rows in TRIAL_ROWS]
+    reference = ReferenceKernels("cpu" if device.platform == "cpu" else "cuda")
+    dropped: set[tuple[str, Encoding | None]] = set()
+    for trial, fault in find_faults(trials, kernels, device):
+        part = trial.kernel, trial.subject if isinstance(trial.subject, Encoding) else None
+        if fault is None or part in dropped:
+            continue
+        problem = f"The Pallas {trial}, failed its check on the {device.device_kind}: {fault}."
+        # A kernel that faults takes the CUDA context with it, and then nothing else runs either.
+        if explicit or find_fault(trial, reference, device):
+            raise EngineError(f"{problem} Use --kernels reference, and please report what `jaxinfer check-gpu` prints.")
+        logger.warning("%s The slower reference takes its place. Please report this.", problem)
+        dropped.add(part)
+    return MendedKernels(kernels, reference, frozenset(dropped)) if dropped else kernels

@@ -1,0 +1,91 @@
+"""Small calls of each kernel, whose results on a device are compared with the reference's on the CPU."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinfer.ops.contract import Kernels
+from jaxinfer.ops.reference import ReferenceKernels
+from jaxinfer.ops.samples import AttentionUse, random_batch, random_floats, random_weight
+from jaxinfer.quant.encoding import Encoding
+
+# The most that any row may be off, as a share of the result's root mean square. Rounding gives about a fifth of this.
+TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
+# No tile divides these, and the inputs are long enough to be split.
+_OUTPUTS, _INPUTS = 192, 1056
+_COMPILING_THREADS = 4
+
+
+class Trial(NamedTuple):
+    kernel: str
+    subject: Encoding | AttentionUse
+    rows: int
+    dtype: str
+    operands: Callable[[], tuple]
+    settings: dict[str, Any]
+
+    def __str__(self) -> str:
+        subject = self.subject
+        if isinstance(subject, AttentionUse):
+            name = f"a {subject.cache_type} cache with heads of {subject.head_dim}"
+        else:
+            sort = subject.codebook or (f"{subject.bits}-bit" if subject.bits else subject.float_type)
+            name = f"{'mixed-width' if subject.kind == 'mixed' else sort} weights"
+        return f"{self.kernel} on {name}, {self.rows} rows of {self.dtype}"
+
+    def run(self, kernels: Kernels, device: jax.Device) -> np.ndarray:
+        with jax.default_device(device):
+            result = getattr(kernels, self.kernel)(*jax.device_put(self.operands(), device), **self.settings)
+        return np.asarray(result).astype(np.float32).reshape(len(result), -1)
+
+
+def as_kernels_see(encoding: Encoding) -> Encoding:
+    """Without what differs between weights that run the same code."""
+    return replace(encoding, mixed_rows=0, permuted=False)
+
+
+def matmul_trial(encoding: Encoding, rows: int, dtype: str) -> Trial:
+    def operands() -> tuple:
+        return random_floats((rows, _INPUTS), dtype), [random_weight(encoding, _OUTPUTS, _INPUTS)]
+
+    return Trial("matmul", encoding, rows, dtype, operands, {"out_dtype": jnp.float32})
+
+
+def expert_trial(encoding: Encoding, rows: int, dtype: str) -> Trial:
+    counts = np.array([rows // 2, 0, 1, rows // 3], np.int32)
+
+    def operands() -> tuple:
+        return random_floats((rows, _INPUTS), dtype), [random_weight(encoding, _OUTPUTS, _INPUTS, len(counts))], counts
+
+    return Trial("expert_matmul", encoding, rows, dtype, operands, {"out_dtype": jnp.float32})
+
+
+def attention_trial(use: AttentionUse, rows: int, dtype: str) -> Trial:
+    """A decode whose context is long enough to be split, a prompt, and a row of padding."""
+
+    def operands() -> tuple:
+        return random_batch(use, [(1, 700), (rows - 2, rows + 19)], rows, dtype)
+
+    return Trial("paged_attention", use, rows, dtype, operands, {"scale": use.head_dim**-0.5, "window": use.window})
+
+
+def find_fault(trial: Trial, kernels: Kernels, device: jax.Device) -> str | None:
+    """What went wrong, if anything did."""
+    expected = trial.run(ReferenceKernels("cpu"), jax.local_devices(backend="cpu")[0])
+    try:
+        actual = trial.run(kernels, device)
+    except Exception as error:  # A compiler or a driver may fail in any way.
+        return f"it does not run ({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]})"
+    error_share = np.sqrt(np.mean((actual - expected) ** 2, axis=1).max() / np.mean(expected**2))
+    return None if error_share <= TOLERANCES[trial.dtype] else f"it differs from the reference by {error_share:.2%}"
+
+
+def find_faults(trials: Sequence[Trial], kernels: Kernels, device: jax.Device) -> Iterator[tuple[Trial, str | None]]:
+    """Nearly all the time goes into compiling, which threads can share."""
+    with ThreadPoolExecutor(_COMPILING_THREADS) as threads:
+        yield from zip(trials, threads.map(lambda trial: find_fault(trial, kernels, device), trials), strict=True)

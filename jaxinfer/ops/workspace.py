@@ -1,0 +1,44 @@
+"""Bounds on the temporaries that a back end needs on one device, beside its operands and its result."""
+
+from jaxinfer.ops.contract import BackendName
+from jaxinfer.ops.reference import SLICE_WEIGHTS
+from jaxinfer.ops.reference_attention import LONG_BLOCKING, SHORT_BLOCKING
+from jaxinfer.pallas.tiles import ATTENTION_TILES, CARDS, LEAST_SPLIT_INPUTS, MATMUL_TILES
+from jaxinfer.quant.encoding import TILE_OUTPUTS, round_up
+from jaxinfer.quant.kv import PAGE_TOKENS
+
+_FLOAT32_BYTES = 4
+_MOST_MULTIPROCESSORS = max(card.multiprocessors for card in CARDS.values())
+
+
+def matmul_workspace_bytes(backend: BackendName, *, platform: str, rows: int, inputs: int, outputs: int) -> int:
+    """Holds for `expert_matmul` too. Every back end may copy the activations once, in a form of its own."""
+    outputs = round_up(outputs, TILE_OUTPUTS)
+    values = rows * inputs
+    if backend == "pallas":
+        largest = max(tile.resident * tile.rows * tile.outputs for tiles in MATMUL_TILES.values() for tile in tiles)
+        values += min(_MOST_MULTIPROCESSORS * largest, inputs // LEAST_SPLIT_INPUTS * rows * outputs)
+    elif backend == "native":
+        values += values // 2  # Weights of two kinds need it both as floats and as integers.
+    else:
+        # A slice, decoded and as stored, and the float32 sums.
+        values += 2 * min(inputs * outputs, max(SLICE_WEIGHTS[platform], inputs * TILE_OUTPUTS)) + rows * outputs
+    return _FLOAT32_BYTES * values
+
+
+def attention_workspace_bytes(
+    backend: BackendName, *, platform: str, tokens: int, heads: int, kv_heads: int, head_dim: int
+) -> int:
+    values = tokens * heads * (head_dim + 1)
+    if backend == "pallas":
+        largest = max(tile.resident * tile.rows for tile in ATTENTION_TILES.values())
+        # Each launch's results, and the partial ones of contexts that are split.
+        values += 2 * values + _MOST_MULTIPROCESSORS * largest * (head_dim + 1)
+    elif backend == "reference":
+        # Keys and values as gathered and as widened; scores, weights and running sums.
+        values += max(
+            min(lanes, tokens) * (4 * keys * kv_heads * head_dim + 3 * min(rows, tokens) * heads * (keys + head_dim))
+            for lanes, rows, pages in (SHORT_BLOCKING[platform], LONG_BLOCKING[platform])
+            for keys in [pages * PAGE_TOKENS]
+        )
+    return _FLOAT32_BYTES * values

@@ -1,0 +1,90 @@
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+import pytest
+
+from jaxinfer.errors import EngineError
+from jaxinfer.ops import startup_check
+from jaxinfer.ops.reference import ReferenceKernels
+from jaxinfer.ops.samples import ENCODINGS, AttentionUse
+from jaxinfer.ops.trials import attention_trial, matmul_trial
+from jaxinfer.options import EngineOptions
+from jaxinfer.planner.api import prepare
+from jaxinfer.runtime import rig
+from tests.tiny import write_tiny_model
+
+REFERENCE = ReferenceKernels("cpu")
+USE = AttentionUse(2, 1, 16, "float16", None)
+
+
+@dataclass(frozen=True)
+class Faulty:
+    """Wrong in one row on int4 weights, marked on others by a harmless error, and unable to compile attention."""
+
+    error: float = 1.0
+
+    def matmul(self, x, weights, out_dtype):
+        result = REFERENCE.matmul(x, weights, out_dtype)
+        return result.at[-1].add(self.error) if weights[0].encoding.bits == 4 else result * 1.00001
+
+    def paged_attention(self, *operands, **settings):
+        raise RuntimeError("RESOURCE_EXHAUSTED: Shared memory size limit exceeded\nA long dump.")
+
+
+@pytest.fixture(autouse=True)
+def one_size(monkeypatch):
+    monkeypatch.setattr(startup_check, "TRIAL_ROWS", (4,))
+
+
+def check(kernels, names, attention=(), explicit=False):
+    encodings = [replace(ENCODINGS[name], permuted=True) for name in names]
+    uses = {"encodings": encodings, "expert_encodings": [], "attention": attention}
+    return startup_check.checked_kernels(kernels, jax.devices()[0], explicit=explicit, dtype="float32", **uses)
+
+
+def result(kernels, trial):
+    return trial.run(kernels, jax.devices()[0])
+
+
+def test_kernels_that_agree_on_what_the_model_uses_are_kept(caplog):
+    assert check(Faulty(), ["float16"]) == Faulty()
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("error", [1.0, float("nan")])
+def test_only_the_encoding_that_disagrees_falls_back(caplog, error):
+    mended = check(Faulty(error), ["int4", "float16", "int4"])
+
+    wrong, right = (matmul_trial(ENCODINGS[name], 4, "float32") for name in ("int4", "float16"))
+    np.testing.assert_array_equal(result(mended, wrong), result(REFERENCE, wrong))
+    np.testing.assert_array_equal(result(mended, right), result(Faulty(), right))
+    [warning] = caplog.messages
+    assert "matmul on 4-bit weights" in warning
+
+
+def test_a_kernel_that_does_not_compile_falls_back_and_says_why(caplog):
+    mended = check(Faulty(), [], [USE])
+
+    trial = attention_trial(USE, 4, "float32")
+    np.testing.assert_array_equal(result(mended, trial), result(REFERENCE, trial))
+    assert "Shared memory size limit exceeded)" in caplog.text
+
+
+def test_kernels_asked_for_by_name_never_fall_back():
+    with pytest.raises(EngineError, match=r"differs from the reference.*--kernels reference"):
+        check(Faulty(), ["int4"], explicit=True)
+
+
+def test_a_rig_checks_what_its_model_uses_and_runs_what_comes_back(tmp_path, monkeypatch):
+    write_tiny_model(tmp_path, "mixtral")
+    description, plan = prepare(tmp_path, EngineOptions.parse(quantization="int8", kv_cache_dtype="int8"))
+    asked = {}
+    monkeypatch.setattr(rig, "checked_kernels", lambda kernels, device, **uses: asked.update(uses) or Faulty())
+
+    checked = rig.Rig.on([jax.devices()[:1]], plan.layout).checked(description, explicit=False)
+
+    assert checked.groups[0].ops.kernels == Faulty()
+    assert {encoding.bits for encoding in asked["expert_encodings"]} == {8}
+    assert {encoding.kind for encoding in asked["encodings"]} == {"affine", "dense"}
+    assert {(use.head_dim, use.cache_type) for use in asked["attention"]} == {(description.config.head_dim, "int8")}

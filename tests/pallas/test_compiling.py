@@ -1,0 +1,113 @@
+"""The kernels compile for real cards, within their shared memory and the workspace that the planner is told of."""
+
+import re
+from dataclasses import replace
+from functools import partial
+
+import jax
+import pytest
+
+from jaxinfer.errors import DoesNotFitError
+from jaxinfer.ops.backends import make_kernels
+from jaxinfer.ops.workspace import attention_workspace_bytes, matmul_workspace_bytes
+from jaxinfer.pallas.tiles import CARDS
+from jaxinfer.quant.kv import KVPages, page_specs
+from jaxinfer.quant.tensor import QuantizedTensor
+from tests.gpus import SHARED_KIB, compile_for, needs_cuda_plugin
+from tests.random_tensors import ENCODINGS
+
+pytestmark = needs_cuda_plugin
+slow = pytest.mark.slow
+Shape = jax.ShapeDtypeStruct
+INPUTS, OUTPUTS = 4128, 14336
+
+
+def kernels_for(capability):
+    backend = "pallas" if capability >= (8, 0) else "reference"
+    return backend, make_kernels(backend, platform="cuda", exact=False, capability=capability)
+
+
+def compile_matmul(capability, name, rows, dtype="bfloat16", experts=(), **compiler_options):
+    backend, kernels = kernels_for(capability)
+    encoding = replace(ENCODINGS[name], mixed_rows=INPUTS // 8 * (name == "exl2"))
+    arrays = {key: Shape(experts + shape, kind) for key, (shape, kind) in encoding.array_specs(OUTPUTS, INPUTS).items()}
+    operands = Shape((rows, INPUTS), dtype), [QuantizedTensor(arrays, encoding, OUTPUTS, INPUTS)]
+    kernel, counts = (kernels.expert_matmul, [Shape(experts, "int32")]) if experts else (kernels.matmul, [])
+    compiled = compile_for(capability, partial(kernel, out_dtype=dtype), *operands, *counts, **compiler_options)
+    bound = matmul_workspace_bytes(backend, platform="cuda", rows=rows, inputs=INPUTS, outputs=OUTPUTS)
+    assert compiled.memory_analysis().temp_size_in_bytes <= bound
+    assert compiled.as_text().count("xla.gpu.triton") == (backend == "pallas")
+
+
+def compile_attention(capability, cache_type, tokens, head_dim, dtype="bfloat16", pages=4096):
+    backend, kernels = kernels_for(capability)
+    cache = KVPages({key: Shape(*spec) for key, spec in page_specs(cache_type, pages, 8, head_dim).items()}, cache_type)
+    sequences = Shape((24, 2048), "int32"), Shape((25,), "int32"), Shape((24,), "int32")
+    attend = partial(kernels.paged_attention, scale=0.1, window=5000)
+    compiled = compile_for(capability, attend, Shape((tokens, 32, head_dim), dtype), cache, *sequences)
+    bound = attention_workspace_bytes(backend, platform="cuda", tokens=tokens, heads=32, kv_heads=8, head_dim=head_dim)
+    assert compiled.memory_analysis().temp_size_in_bytes <= bound
+
+
+@slow
+@pytest.mark.parametrize(("capability", "rows"), [((7, 5), 1), ((8, 0), 1), ((9, 0), 16)])
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_every_encoding_compiles(capability, rows, name):
+    compile_matmul(capability, name, rows, "float16" if capability < (8, 0) else "bfloat16")
+
+
+@slow
+@pytest.mark.parametrize("capability", [(7, 5), (8, 6), (9, 0), (12, 0)])
+@pytest.mark.parametrize("name", ["float32", "int8", "q6_k", "nf4", "iq3_s", "exl2"])
+def test_the_largest_matmul_tiles_fit_in_shared_memory(capability, name):
+    compile_matmul(capability, name, 512, "float16")
+
+
+@slow
+@pytest.mark.parametrize(("rows", "dtype"), [(16, "float16"), (32, "bfloat16"), (64, "bfloat16"), (512, "float32")])
+@pytest.mark.parametrize("name", ["bfloat16", "int8"])
+def test_the_other_matmul_tiles_fit_in_the_least_shared_memory(name, rows, dtype):
+    compile_matmul((8, 6), name, rows, dtype)
+
+
+@slow
+@pytest.mark.parametrize("capability", [(7, 5), (8, 6), (9, 0)])
+def test_experts_compile(capability):
+    compile_matmul(capability, "q4_k", 64, "float16", experts=(60,))
+
+
+@slow
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (8, 6), (9, 0)])
+@pytest.mark.parametrize(
+    ("cache_type", "head_dim", "dtype"),
+    [("float16", 256, "float16"), ("int8", 80, "float16"), ("fp8_e5m2", 16, "float16"), ("float32", 256, "float32")],
+)
+def test_attention_fits_in_shared_memory(capability, cache_type, head_dim, dtype):
+    compile_attention(capability, cache_type, 256, head_dim, dtype)
+
+
+def test_an_fp8_cache_compiles_for_a_card_without_fp8():
+    compile_attention((8, 6), "fp8_e4m3", 1, 128)
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize(("capability", "rows"), [((8, 6), 1), ((9, 0), 16)])
+def test_int4_weights_go_from_an_asynchronous_copy_to_the_tensor_cores_in_registers(capability, rows, tmp_path):
+    with jax._src.config.enable_compilation_cache(False):
+        compile_matmul(capability, "int4", rows, xla_dump_to=str(tmp_path))
+
+    [ptx] = [text for file in tmp_path.glob("*.ptx") if "mma" in (text := file.read_text())]
+    [loop] = [body for label, body in re.findall(r"(?s)(\$L__\w+):(.*?)bra(?:\.uni)?\s+\1;", ptx) if "mma" in body]
+    assert "cp.async" in loop
+    # A thread decodes 64 weights a turn. Only a scale or two may pass through shared memory.
+    assert len(re.findall(r"st\.shared|stmatrix", loop)) <= 2
+
+
+def test_a_cache_beyond_the_reach_of_32_bit_offsets_is_refused():
+    with pytest.raises(DoesNotFitError, match="--max-num-seqs"):
+        compile_attention((9, 0), "fp8_e4m3", 1, 128, pages=2**17 + 1)
+
+
+def test_the_tile_table_knows_each_cards_shared_memory():
+    known = CARDS.keys() & SHARED_KIB.keys()
+    assert {capability: CARDS[capability].shared_bytes // 1024 for capability in known}.items() <= SHARED_KIB.items()
