@@ -8,7 +8,7 @@ from typing import Any
 
 import tokenizers
 
-from jaxinfer.errors import CheckpointError, UsageError
+from jaxinfer.errors import CheckpointError, NoTokenizerError, UsageError
 from jaxinfer.text.sentencepiece import backend_from_proto
 from jaxinfer.text.tokenizer import Tokenizer, wrap_in_special_tokens
 
@@ -34,7 +34,7 @@ def has_tokenizer(folder: str | os.PathLike[str]) -> bool:
 def read_tokenizer(folder: str | os.PathLike[str]) -> Tokenizer:
     folder = Path(folder)
     if not has_tokenizer(folder):
-        raise CheckpointError(
+        raise NoTokenizerError(
             f"{folder} has neither tokenizer.json nor tokenizer.model. Name a model that has one with --tokenizer."
         )
     config = _read_json(folder / "tokenizer_config.json")

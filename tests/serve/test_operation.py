@@ -129,7 +129,7 @@ def test_client_that_stops_reading_holds_up_only_its_own_stream(start):
     server.llm.say("a" * 4000)
     with send_request(server, CHAT, {"messages": HI, "stream": True, "n": 128}):  # 100 MB, were it all sent
         connections = server.server.server_state.connections
-        wait_until(lambda: any(connection.flow.write_paused for connection in list(connections)))
+        wait_until(lambda: any(each.flow and each.flow.write_paused for each in list(connections)))
         server.llm.say("b")
         assert server.chat()["choices"][0]["message"]["content"] == "b"
         assert server.llm.streams[0].tokens_read < 1000

@@ -78,7 +78,7 @@ import os, sys, time
 from jaxinfer.cli.main import main
 from jaxinfer.engine.stepper import Stepper
 os.environ["JAXINFER_STEP_TIMEOUT"] = "1"
-Stepper.step = lambda *_: time.sleep(600)
+Stepper._submit = lambda *_: time.sleep(600)
 sys.exit(main(["serve", *sys.argv[1:]]))
 """
 

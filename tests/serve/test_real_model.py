@@ -20,6 +20,9 @@ CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 CONTEXT = 512
 COUNTING = "1, 2, 3, 4, 5,"
 
+# The client marks its call for plain completions as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 
 @pytest.fixture(scope="module")
 def live():

@@ -12,8 +12,9 @@ REPLIES = {
     "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>\n"
     "<tool_call>\n<function=get_weather>\n<parameter=city>\n42\n</parameter>\n</function>\n</tool_call>",
     "llama3_json": f'{{"name": "get_weather", "parameters": {_A}}}; {{"name": "get_weather", "parameters": {_B}}}',
-    "mistral": f'[TOOL_CALLS][{{"name": "get_weather", "arguments": {_A}}}, {{"name": "get_weather", "arguments": {_B}}}]',
-    "command_r": f'Action: ```json\n[\n    {{\n        "tool_name": "get_weather",\n        "parameters": {_A}\n    }},\n'
+    "mistral": f'[TOOL_CALLS][{{"name": "get_weather", "arguments": {_A}}}, '
+    f'{{"name": "get_weather", "arguments": {_B}}}]',
+    "command_r": f'Action: ```json\n[\n    {{\n  "tool_name": "get_weather",\n  "parameters": {_A}\n    }},\n'
     f'    {{"tool_name": "get_weather", "parameters": {_B}}}\n]\n```',
     "command_r7b": f'<|START_ACTION|>[\n    {{"tool_call_id": "0", "tool_name": "get_weather", "parameters": {_A}}},\n'
     f'    {{"tool_call_id": "1", "tool_name": "get_weather", "parameters": {_B}}}\n]<|END_ACTION|>',
