@@ -27,9 +27,10 @@ def memory_bandwidth(buffer_bytes: int = 1024 * _MEBIBYTE, passes: int = 5) -> f
     mebibytes = max(1, buffer_bytes // _MEBIBYTE)
     buffer = np.ones(mebibytes * _MEBIBYTE, np.uint8)
 
-    def seconds_to_read() -> float:
+    def seconds_to_read(streams: int) -> float:
         start = time.perf_counter()
-        loaded.jaxinfer_read_memory(buffer.ctypes.data, mebibytes)
+        loaded.jaxinfer_read_memory(buffer.ctypes.data, mebibytes, streams)
         return time.perf_counter() - start
 
-    return buffer.nbytes / min(seconds_to_read() for _ in range(passes))
+    # Some CPUs read fastest with one stream per thread, and some with several.
+    return buffer.nbytes / min(seconds_to_read(streams) for _ in range(passes) for streams in (1, 4))

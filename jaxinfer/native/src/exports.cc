@@ -60,11 +60,12 @@ void jaxinfer_set_thread_count(int threads) { set_thread_count(threads); }
 int64_t jaxinfer_matmul_nanoseconds() { return matmul_nanoseconds; }
 int64_t jaxinfer_attention_nanoseconds() { return attention_nanoseconds; }
 
-// Reads whole mebibytes on every thread. The checksum keeps the reads from being optimized away.
-uint32_t jaxinfer_read_memory(const char* data, int64_t mebibytes) {
+// Reads whole mebibytes on every thread, in that many streams each. The checksum keeps the reads from being optimized
+// away.
+uint32_t jaxinfer_read_memory(const char* data, int64_t mebibytes, int streams) {
   std::atomic<uint32_t> checksum{0};
   parallel_for(mebibytes, Sharing::kInRuns,
-               [&](int64_t item) { checksum += instruction_set().read_memory(data + (item << 20), 1 << 20); });
+               [&](int64_t item) { checksum += instruction_set().read_memory(data + (item << 20), 1 << 20, streams); });
   return checksum;
 }
 

@@ -91,7 +91,7 @@ struct InstructionSet {
   // `workspace` holds 3 * head_dim * kMaxTaskQueries floats.
   void (*attend)(const Attention& attention, const AttentionTask& task, const PartialAttention& partial,
                  float* workspace);
-  uint32_t (*read_memory)(const char* data, int64_t bytes);
+  uint32_t (*read_memory)(const char* data, int64_t bytes, int streams);
 };
 
 }  // namespace jaxinfer

@@ -21,7 +21,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using std::chrono::microseconds;
 
-constexpr microseconds kSpinTime{5};     // After this a waiting thread offers its core to others,
+constexpr microseconds kSpinTime{100};   // After this a waiting thread offers its core to others,
 constexpr microseconds kWatchTime{500};  // and after this it sleeps.
 constexpr microseconds kNapTime{50};
 constexpr int kMaxLoops = 32;  // At once: each virtual device is a caller.

@@ -35,23 +35,22 @@ struct Head {
 
   ALWAYS_INLINE const char* vector(const char* cache, int key) const { return cache + slot(key) * vector_bytes(); }
 
-  // Fetches the page that begins at `key`, if the task reaches it.
-  ALWAYS_INLINE Prefetcher prefetch_page(const char* cache, int key, int steps) const {
-    return key < task.end_key ? prefetch_over(vector(cache, key), kPageTokens * vector_bytes(), steps) : Prefetcher{};
+  // The bytes from `from` to a key or value that is wanted later; 0 if the task ends before it.
+  ALWAYS_INLINE int64_t ahead_bytes(const char* from, const char* cache, int key) const {
+    return key < task.end_key ? vector(cache, key) - from : 0;
   }
 };
 
-// Scores one page. Lanes of one vector of results cover kQueries queries of kLanes / kQueries keys.
+// Scores one page, and fetches another. One vector of results covers kQueries queries of kLanes / kQueries keys.
 template <Storage kStorage, int kQueries>
-NEVER_INLINE void score_page(const float* queries, const char* keys, int head_dim, float* scores,
-                             Prefetcher prefetcher) {
-  constexpr int kKeys = kLanes / kQueries;
+NEVER_INLINE void score_page(const float* queries, const char* keys, int head_dim, float* scores, const char* fetched) {
+  constexpr int kKeys = kLanes / kQueries, kLoadBytes = kLanes * bytes_of(kStorage);
   for (int first = 0; first < kPageTokens; first += kKeys) {
     Floats sums[kLanes] = {};
-    for (int dim = 0; dim < head_dim; dim += kLanes) {
-      prefetcher.step();
+    for (int dim = 0; dim < head_dim; dim += kLanes, fetched += kKeys * kLoadBytes) {
       UNROLL
       for (int key = 0; key < kKeys; ++key) {
+        if (key * kLoadBytes % kCacheLineBytes == 0) prefetch(fetched, key * kLoadBytes);
         const Floats values = load_floats<kStorage>(keys, (first + key) * head_dim + dim);
         UNROLL
         for (int query = 0; query < kQueries; ++query) {
@@ -126,10 +125,8 @@ void attend_few(const Head<kStorage> head, const PartialAttention& out, float* q
     const int end = min(first + kAttentionStepKeys, task.end_key);
     for (int page = first; page < end; page += kPageTokens) {
       in_groups<4, 2, 1>(count, [&](auto size, int query) {
-        const int steps = kPageTokens * size / kLanes * (head_dim / kLanes);
         score_page<kStorage, size>(queries + query * head_dim, head.vector(call.keys, page), head_dim,
-                                   scores + query * kAttentionStepKeys + page - first,
-                                   query ? Prefetcher{} : head.prefetch_page(call.values, page, steps));
+                                   scores + query * kAttentionStepKeys + page - first, head.vector(call.values, page));
       });
       if (kStorage == Storage::kInt8) scale_page(call.key_scales, page, scores + page - first);
     }
@@ -141,9 +138,11 @@ void attend_few(const Head<kStorage> head, const PartialAttention& out, float* q
       if (kStorage == Storage::kInt8) scale_page(call.value_scales, page, scores + page - first);
       // Slots outside the range may hold NaN, which a weight of zero would not hide.
       const int key = max(page, task.first_key), keys = min(page + kPageTokens, end) - key;
-      add_product<kStorage>({out.sums, head_dim, scores + key - first, kAttentionStepKeys, 1,
-                             head.vector(call.values, key), head_dim, keys},
-                            count, head_dim, head.prefetch_page(call.keys, page + kAttentionStepKeys, keys));
+      const char* values = head.vector(call.values, key);
+      const int64_t ahead_bytes = head.ahead_bytes(values, call.keys, key + kAttentionStepKeys);
+      add_product<kStorage, kInMemory>(
+          {out.sums, head_dim, scores + key - first, kAttentionStepKeys, 1, values, head_dim, keys, ahead_bytes}, count,
+          head_dim);
     }
   }
 }
@@ -154,9 +153,8 @@ void widen_vectors(const Head<kStorage> head, const char* cache, const float* sc
   const int head_dim = head.call.head_dim, whole = head_dim / kLanes * kLanes;
   for (int key = first; key < end; ++key, out += head_dim) {
     const char* source = head.vector(cache, key);
-    if (key + kAttentionStepKeys < head.task.end_key) {
-      prefetch(head.vector(cache, key + kAttentionStepKeys), head.vector_bytes());
-    }
+    const int64_t ahead_bytes = head.ahead_bytes(source, cache, key + kAttentionStepKeys);
+    for (int at = 0; at < head.vector_bytes(); at += kCacheLineBytes) prefetch(source, ahead_bytes + at);
     const float scale = kStorage == Storage::kInt8 ? scales[head.slot(key)] : 1.0f;
     for (int dim = 0; dim < whole; dim += kLanes) store(out + dim, load_floats<kStorage>(source, dim) * scale);
     if (whole == head_dim) continue;

@@ -6,6 +6,7 @@
 namespace jaxinfer::JAXINFER_ISA {
 
 constexpr int kBlockQuads = kBlockInputs / 4;
+constexpr int kLineWords = kCacheLineBytes / sizeof(uint32_t);
 constexpr uint32_t kEachByte = 0x01010101;
 
 // The byte that stands for zero, for codes that stand for signed values: a table's, a lattice's or mixed ones.
@@ -25,7 +26,9 @@ struct Planes {
     for (int level = 0; level < 4; ++level) {
       const int width = 8 >> level, fields = 1 << level;
       if (!(kBits & width)) continue;
-      const Words word = load<Words>(rows + (bits_done + quad / fields) * kTileOutputs);
+      const uint32_t* row = rows + (bits_done + quad / fields) * kTileOutputs;
+      if (quad % fields == 0 && output % kLineWords == 0) prefetch(row, kAheadBytes);
+      const Words word = load<Words>(row);
       const int shift = width * (quad % fields) - bits_done;
       codes |= (shift >= 0 ? word >> shift : word << -shift) & (((1u << width) - 1) * kEachByte << bits_done);
       bits_done += width;
@@ -36,8 +39,13 @@ struct Planes {
 
 // Quads that are already decoded, of codes with at most kCodeBits bits.
 template <int kCodeBits>
-struct Quads : Planes<8> {
+struct Quads {
   static constexpr int kBits = kCodeBits;
+  const uint32_t* words;
+
+  ALWAYS_INLINE Words quad(int block, int quad, int output) const {
+    return load<Words>(words + (block * kBlockQuads + quad) * kTileOutputs + output);
+  }
 };
 
 // 4-bit codes, looked up in a table that was rounded to bytes.
@@ -67,10 +75,13 @@ ALWAYS_INLINE void with_planes(int bits, const uint32_t* words, const Body& body
 template <class Codes>
 NEVER_INLINE void unpack(const Codes codes, int blocks, uint32_t addend, uint32_t* __restrict quads) {
   for (int block = 0; block < blocks; ++block, quads += kBlockQuads * kTileOutputs) {
-    for (int output = 0; output < kTileOutputs; output += kLanes) {
-      UNROLL
-      for (int quad = 0; quad < kBlockQuads; ++quad) {
-        store(quads + quad * kTileOutputs + output, codes.quad(block, quad, output) + addend);
+    UNROLL
+    for (int quad = 0; quad < kBlockQuads; ++quad) {
+      for (int line = 0; line < kTileOutputs; line += kLineWords) {
+        UNROLL
+        for (int output = line; output < line + kLineWords; output += kLanes) {
+          store(quads + quad * kTileOutputs + output, codes.quad(block, quad, output) + addend);
+        }
       }
     }
   }

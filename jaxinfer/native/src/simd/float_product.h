@@ -21,16 +21,19 @@ struct FloatProduct {
   const void* vectors;
   int vectors_stride;
   int steps;
+  int64_t ahead_bytes = kAheadBytes;  // From each of `vectors` to what is fetched meanwhile, if they are in memory.
 };
 
-template <Storage kStorage, int kRows, int kVectors>
-NEVER_INLINE void add_strip(const FloatProduct& product, int first_row, int column, Prefetcher& shared_prefetcher) {
+enum Source { kInCache, kInMemory };
+
+template <Storage kStorage, Source kSource, int kRows, int kVectors>
+NEVER_INLINE void add_strip(const FloatProduct& product, int first_row, int column) {
   const int64_t row_stride = product.scalars_row_stride, step_stride = product.scalars_step_stride;
   const int64_t sums_stride = product.sums_stride, vectors_bytes = product.vectors_stride * bytes_of(kStorage);
   float* const corner = product.sums + first_row * sums_stride + column;
   const float* scalars = product.scalars + first_row * row_stride;
   const char* vectors = static_cast<const char*>(product.vectors) + column * bytes_of(kStorage);
-  Prefetcher prefetcher = shared_prefetcher;
+  const int64_t ahead_bytes = product.ahead_bytes;
 
   Floats sums[kRows][kVectors];
   UNROLL
@@ -40,7 +43,11 @@ NEVER_INLINE void add_strip(const FloatProduct& product, int first_row, int colu
   }
   int steps = product.steps;
   do {
-    prefetcher.step();
+    if constexpr (kSource == kInMemory) {
+      UNROLL
+      for (int at = 0; at < kVectors * kLanes * bytes_of(kStorage); at += kCacheLineBytes)
+        prefetch(vectors, ahead_bytes + at);
+    }
     Floats loaded[kVectors];
     UNROLL
     for (int v = 0; v < kVectors; ++v) loaded[v] = load_floats<kStorage>(vectors, v * kLanes);
@@ -57,18 +64,15 @@ NEVER_INLINE void add_strip(const FloatProduct& product, int first_row, int colu
     UNROLL
     for (int v = 0; v < kVectors; ++v) store(corner + row * sums_stride + v * kLanes, sums[row][v]);
   }
-  shared_prefetcher = prefetcher;
 }
 
 // `columns` is a multiple of kLanes, and there is at least one step.
-// The prefetcher takes a step with each step of the first strip.
-template <Storage kStorage = Storage::kFloat32>
-ALWAYS_INLINE void add_product(const FloatProduct& product, int rows, int columns, Prefetcher prefetcher = {}) {
+template <Storage kStorage = Storage::kFloat32, Source kSource = kInCache>
+ALWAYS_INLINE void add_product(const FloatProduct& product, int rows, int columns) {
   in_groups<kFloatRows, 4, 2, 1>(rows, [&](auto row_count, int row) {
     constexpr int kRows = decltype(row_count)::value;
     in_groups<strip_vectors(kRows), 2, 1>(columns / kLanes, [&](auto vector_count, int vector) {
-      add_strip<kStorage, kRows, vector_count>(product, row, vector * kLanes, prefetcher);
-      prefetcher = {};
+      add_strip<kStorage, kSource, kRows, vector_count>(product, row, vector * kLanes);
     });
   });
 }

@@ -4,16 +4,12 @@
 
 namespace jaxinfer::JAXINFER_ISA {
 
-// Several prefetched streams at once: on some CPUs one alone leaves bandwidth unused.
-static uint32_t read_memory(const char* data, int64_t bytes) {
-  constexpr int kStreams = 4, kAheadBytes = 2048;
-  const int64_t stream_bytes = bytes / kStreams;
+static uint32_t read_memory(const char* data, int64_t bytes, int streams) {
+  const int64_t stream_bytes = bytes / streams;
   Words sum{};
   for (int64_t offset = 0; offset < stream_bytes; offset += kCacheLineBytes) {
-    UNROLL
-    for (int stream = 0; stream < kStreams; ++stream) {
-      const char* line = data + stream * stream_bytes + offset;
-      __builtin_prefetch(line + kAheadBytes);
+    for (const char* line = data + offset; line < data + bytes; line += stream_bytes) {
+      prefetch(line, kAheadBytes);
       sum += load<Words>(line);
     }
   }

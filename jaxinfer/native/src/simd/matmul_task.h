@@ -4,12 +4,10 @@
 
 #include "integer_product.h"
 
-#ifndef FUSED
-#define FUSED 8
-#endif
 namespace jaxinfer::JAXINFER_ISA {
 
-constexpr int kMaxRowsDecodedInRegisters = FUSED;
+constexpr int kMaxRowsDecodedInRegisters = 8;
+constexpr int kMaxRowsWidenedInRegisters = 24;
 constexpr int kFloatPanelInputs = kFloatPanelBlocks * kBlockInputs;
 
 inline void add_integer_panel(const Panel& panel, const IntegerRun* runs, int rows, float* sums) {
@@ -18,9 +16,7 @@ inline void add_integer_panel(const Panel& panel, const IntegerRun* runs, int ro
   Scales scales;
   decode_scales(panel, scales);
 
-  const int row_groups = (rows + kIntegerRows - 1) / kIntegerRows;
-  IntegerProduct product{
-      sums, runs, &scales, panel.blocks, zero_code(weight), panel.prefetch_ahead(panel.blocks * row_groups)};
+  IntegerProduct product{sums, runs, &scales, panel.blocks, zero_code(weight), {}};
   const auto add = [&](const auto& codes) { add_integer_product(codes, product, rows, span); };
   if (rows <= kMaxRowsDecodedInRegisters && weight.kind == Kind::kAffine) {
     with_planes(weight.bits, panel.codes<uint32_t>(), add);
@@ -28,9 +24,10 @@ inline void add_integer_panel(const Panel& panel, const IntegerRun* runs, int ro
     add(TableBytes(panel));
   } else {
     alignas(kCacheLineBytes) uint32_t buffer[kIntegerPanelBlocks * kBlockQuads * kTileOutputs];
-    const Planes<8> quads{unpack_panel(panel, buffer)};
+    const uint32_t* quads = unpack_panel(panel, buffer);
+    product.prefetcher = panel.prefetch_next(panel.blocks * ((rows + kIntegerRows - 1) / kIntegerRows));
     const int bits = weight.kind == Kind::kAffine ? weight.bits : 8;
-    bits <= 4 ? add(Quads<4>{quads}) : bits < 8 ? add(Quads<7>{quads}) : add(quads);
+    bits <= 4 ? add(Quads<4>{quads}) : bits < 8 ? add(Quads<7>{quads}) : add(Quads<8>{quads});
   }
 
   if (has_biases(weight)) {
@@ -57,7 +54,7 @@ NEVER_INLINE void dequantize(const Panel& panel, float* __restrict values, const
   decode_scales(panel, scales);
   const int span_shift = span_inputs(panel.weight) == kBlockInputs ? 3 : 2;
   const bool biased = has_biases(panel.weight);
-  Prefetcher prefetcher = panel.prefetch_ahead(panel.blocks * kBlockQuads);
+  Prefetcher prefetcher = panel.prefetch_next(panel.blocks * kBlockQuads);
   for (int quad = 0; quad < panel.blocks * kBlockQuads; ++quad) {
     prefetcher.step();
     for (int output = 0; output < kTileOutputs; output += kLanes) {
@@ -83,12 +80,15 @@ inline void add_float_panel(const Panel& panel, const FloatRun* runs, int rows, 
     return with_float_type(weight.float_type, [&](auto type) {
       constexpr Storage kType = decltype(type)::value;
       const char* stored = panel.codes<char>();
-      if (kType == Storage::kFloat32 || rows <= kMaxRowsDecodedInRegisters) {
+      if (kType == Storage::kFloat32 || rows <= kMaxRowsWidenedInRegisters) {
         product.vectors = stored;
-        return add_product<kType>(product, rows, kTileOutputs, panel.prefetch_ahead(inputs));
+        return add_product<kType, kInMemory>(product, rows, kTileOutputs);
       }
-      for (int at = 0; at < inputs * kTileOutputs; at += kLanes) store(values + at, load_floats<kType>(stored, at));
-      add_product(product, rows, kTileOutputs, panel.prefetch_ahead(inputs));
+      for (int at = 0; at < inputs * kTileOutputs; at += kLanes) {
+        prefetch(stored, at * bytes_of(kType) + kAheadBytes);
+        store(values + at, load_floats<kType>(stored, at));
+      }
+      add_product(product, rows, kTileOutputs);
     });
   }
   if (weight.kind != Kind::kTable) {

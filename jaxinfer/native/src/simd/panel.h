@@ -3,10 +3,17 @@
 
 #include "vector.h"
 
-#ifndef PF_DIST
-#define PF_DIST 8192
-#endif
 namespace jaxinfer::JAXINFER_ISA {
+
+// Asks for a range of memory a few lines at a time, while arithmetic goes on elsewhere.
+struct Prefetcher {
+  const char* next = nullptr;
+  int lines_per_step = 0;
+
+  ALWAYS_INLINE void step() {
+    for (int line = 0; line < lines_per_step; ++line, next += kCacheLineBytes) __builtin_prefetch(next, 0, 2);
+  }
+};
 
 struct Panel {
   const Weight& weight;
@@ -50,11 +57,10 @@ struct Panel {
     return reinterpret_cast<const T*>(array<char>(kCodes) + code_bytes_before(first_block));
   }
 
-  // Fetches as many codes as this panel has, from further on, over the given number of steps.
-  ALWAYS_INLINE Prefetcher prefetch_ahead(int steps) const {
-    constexpr int kDistanceBytes = PF_DIST;
-    const int bytes = code_bytes_before(first_block + blocks) - code_bytes_before(first_block);
-    return prefetch_over(codes<char>() + kDistanceBytes, bytes, steps);
+  // Fetches as many codes as this panel has, from its end on, over the given number of steps.
+  ALWAYS_INLINE Prefetcher prefetch_next(int steps) const {
+    const unsigned bytes = code_bytes_before(first_block + blocks) - code_bytes_before(first_block);
+    return {codes<char>() + bytes, static_cast<int>((bytes / kCacheLineBytes + steps - 1) / steps)};
   }
 };
 

@@ -41,8 +41,7 @@ ALWAYS_INLINE const char* stream_row(const char* array, int row) {
   constexpr int kRowBytes = kItemBytes * kTileOutputs, kRowsAhead = 16;
   const char* start = array + row * kRowBytes;
   UNROLL
-  for (int line = 0; line < kRowBytes; line += kCacheLineBytes)
-    __builtin_prefetch(start + kRowsAhead * kRowBytes + line);
+  for (int line = 0; line < kRowBytes; line += kCacheLineBytes) prefetch(start, kRowsAhead * kRowBytes + line);
   return start;
 }
 
@@ -93,6 +92,17 @@ NEVER_INLINE void decode_group_scales(const Panel& panel, Scales& __restrict out
   }
 }
 
+// The commonest case: a scale per block, and nothing else.
+template <Storage kFloatType>
+ALWAYS_INLINE void decode_block_scales(const Panel& panel, Scales& out) {
+  const char* scales = panel.array<char>(kScales);
+  for (int index = 0; index < panel.blocks; ++index) {
+    const char* row = stream_row<bytes_of(kFloatType)>(scales, panel.first_block + index);
+    UNROLL
+    for (int at = 0; at < kTileOutputs; at += kLanes) store(out.scales[index] + at, load_floats<kFloatType>(row, at));
+  }
+}
+
 inline void decode_mixed_scales(const Panel& panel, Scales& out) {
   for (int index = 0; index < panel.blocks; ++index) {
     const int block = panel.first_block + index;
@@ -107,7 +117,10 @@ inline void decode_mixed_scales(const Panel& panel, Scales& out) {
 
 ALWAYS_INLINE void decode_scales(const Panel& panel, Scales& out) {
   if (panel.weight.kind == Kind::kMixed) return decode_mixed_scales(panel, out);
-  with_float_type(panel.weight.float_type, [&](auto type) { decode_group_scales<type>(panel, out); });
+  const bool is_plain = panel.weight.group_size == kBlockInputs && panel.weight.arrays == (1 << kCodes | 1 << kScales);
+  with_float_type(panel.weight.float_type, [&](auto type) {
+    is_plain ? decode_block_scales<type>(panel, out) : decode_group_scales<type>(panel, out);
+  });
 }
 
 }  // namespace jaxinfer::JAXINFER_ISA

@@ -8,9 +8,6 @@
 
 #include "../tasks.h"
 
-#ifndef PF_HINT
-#define PF_HINT 3
-#endif
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 #define NEVER_INLINE __attribute__((noinline))
 #if defined(__clang__)
@@ -137,22 +134,11 @@ ALWAYS_INLINE void with_float_type(Storage storage, const Body& body) {
   body(Stored<Storage::kFloat32>{});
 }
 
-// Asks for memory a few lines at a time, so that fetching it overlaps arithmetic.
-struct Prefetcher {
-  const char* next = nullptr;
-  int lines_per_step = 0;
+// Memory is read fastest when each load asks for one line, this far on. Bursts of requests stall.
+constexpr int kAheadBytes = 4096;
 
-  ALWAYS_INLINE void step() {
-    for (int line = 0; line < lines_per_step; ++line, next += kCacheLineBytes) __builtin_prefetch(next, 0, PF_HINT);
-  }
-};
-
-// Covers `bytes` from `start` in `steps` steps.
-ALWAYS_INLINE Prefetcher prefetch_over(const void* start, int bytes, int steps) {
-  const unsigned step_bytes = steps * kCacheLineBytes;
-  return {static_cast<const char*>(start), static_cast<int>((bytes + step_bytes - 1) / step_bytes)};
+ALWAYS_INLINE void prefetch(const void* base, int64_t offset_bytes) {
+  __builtin_prefetch(static_cast<const char*>(base) + offset_bytes);
 }
-
-ALWAYS_INLINE void prefetch(const void* start, int bytes) { prefetch_over(start, bytes, 1).step(); }
 
 }  // namespace jaxinfer::JAXINFER_ISA
