@@ -2,11 +2,9 @@
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
 
@@ -41,20 +39,26 @@ class PackedFile:
         return os.path.isfile(self.path) and self.path.stat().st_size == self.nbytes
 
     def write(self, arrays: Iterator[Pieces]) -> None:
-        """The file appears only when it is whole."""
+        """The file appears only when it is whole. What a killed writer left is overwritten by the next."""
+        from filelock import FileLock
+
+        partial = self.path.with_suffix(".partial")
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self.path.parent, prefix="partial-", delete=False) as file:
+            with FileLock(cache_folder() / "weights.lock"):
+                if self.is_written:
+                    return
                 try:
-                    for pieces in arrays:
-                        for piece in pieces.values():
-                            file.write(piece.reshape(-1).view(np.uint8).data)
-                            file.write(bytes(-piece.nbytes % _SECTOR_BYTES))
-                    file.flush()
-                    os.fsync(file.fileno())
-                    os.replace(file.name, self.path)
+                    with partial.open("wb") as file:
+                        for pieces in arrays:
+                            for piece in pieces.values():
+                                file.write(piece.reshape(-1).view(np.uint8).data)
+                                file.write(bytes(-piece.nbytes % _SECTOR_BYTES))
+                        file.flush()
+                        os.fsync(file.fileno())
+                    partial.replace(self.path)
                 finally:
-                    Path(file.name).unlink(missing_ok=True)
+                    partial.unlink(missing_ok=True)
         except OSError as error:
             raise DoesNotFitError(
                 f"Cannot write weights to {self.path.parent}: {error.strerror}. {_ELSEWHERE}"
