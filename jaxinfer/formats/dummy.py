@@ -83,6 +83,6 @@ def _mixed_blocks(encoding: Encoding, inputs: int, spread: float) -> dict[str, n
     """Two neighbouring widths, in the proportion that fills the rows."""
     blocks = ceil_div(inputs, BLOCK_INPUTS)
     index = int(np.clip(np.searchsorted(MIXED_WIDTHS, encoding.mixed_rows / blocks), 1, len(MIXED_WIDTHS) - 1))
-    narrow, wide = MIXED_WIDTHS[index - 1 : index + 1]
+    narrow, wide = int(MIXED_WIDTHS[index - 1]), int(MIXED_WIDTHS[index])
     bits = np.where(np.arange(blocks) < (encoding.mixed_rows - narrow * blocks) // (wide - narrow), wide, narrow)
     return {"block_bits": bits, "block_starts": np.cumsum(bits) - bits, "block_scales": spread * 12**0.5 / 2.0**bits}

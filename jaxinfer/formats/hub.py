@@ -37,21 +37,11 @@ class Repository:
     cache: Path
 
     def read_range(self, file: ModelFile, offset: int, count: int) -> bytes:
-        url = hf_hub_url(self.name, file.name, revision=self.commit)
-        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
-        request = get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS)
-        with _explained(self.name, self.revision, self.cache), request as response:
-            if response.status_code >= HTTPStatus.BAD_REQUEST and response.status_code not in RANGE_REFUSALS:
-                response.read()
-                hf_raise_for_status(response)
-            # A server that ignores the range sends the file from its start, which is where headers are.
-            skipped = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else offset
-            if response.status_code not in RANGE_REFUSALS and skipped <= MAX_SKIPPED_BYTES:
-                data = bytearray()
-                for chunk in response.iter_bytes():
-                    data += chunk
-                    if len(data) >= skipped + count:
-                        return bytes(data[skipped : skipped + count])
+        """Where ranges are not served, it reads from the file's start, which is where headers are."""
+        with _explained(self.name, self.revision, self.cache):
+            for headers in ({"Range": f"bytes={offset}-{offset + count - 1}"}, {}):
+                if data := self._request(file, headers, offset, count):
+                    return data
         logger.info("The hub does not serve parts of %s, so all of it is needed now.", file.name)
         self.download([file])
         return file.read(offset, count)
@@ -67,6 +57,23 @@ class Repository:
                     self.name, file.name, revision=self.commit, cache_dir=self.cache, etag_timeout=TIMEOUT_SECONDS
                 )
                 self._remember_revision()
+
+    def _request(self, file: ModelFile, headers: dict[str, str], offset: int, count: int) -> bytes | None:
+        url = hf_hub_url(self.name, file.name, revision=self.commit)
+        headers = build_hf_headers() | headers | {"Accept-Encoding": "identity"}
+        with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS) as reply:
+            skipped = 0 if reply.status_code == HTTPStatus.PARTIAL_CONTENT else offset
+            if reply.is_error and reply.status_code not in RANGE_REFUSALS:
+                reply.read()
+                hf_raise_for_status(reply)
+            if reply.is_error or skipped > MAX_SKIPPED_BYTES:
+                return None
+            data = bytearray()
+            for chunk in reply.iter_bytes():
+                data += chunk
+                if len(data) >= skipped + count:
+                    return bytes(data[skipped : skipped + count])
+        return None
 
     def _check_space(self, needed_bytes: int) -> None:
         existing = next(path for path in (self.cache.absolute(), *self.cache.absolute().parents) if path.exists())

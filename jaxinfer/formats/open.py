@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from jaxinfer.errors import CheckpointError, UsageError
+from jaxinfer.errors import CheckpointError, NoTokenizerError, UsageError
 from jaxinfer.formats.checkpoint import Checkpoint
 from jaxinfer.formats.configs import CONFIG_FILE
 from jaxinfer.formats.converted import is_converted, open_converted
@@ -39,7 +39,7 @@ def open_checkpoint(model: str | os.PathLike[str], options: EngineOptions) -> Ch
     load = checkpoint.load_tokenizer
     if options.tokenizer:
         revision = options.revision if options.tokenizer == os.fspath(model) else None
-        load = partial(load_tokenizer, options.tokenizer, revision=revision, download_dir=options.download_dir)
+        load = partial(_named_tokenizer, options.tokenizer, revision, options.download_dir)
     if options.chat_template:
         load = partial(_with_templates, load, read_chat_template(options.chat_template))
     return replace(checkpoint, load_tokenizer=load)
@@ -106,6 +106,14 @@ def _checked(checkpoint: Checkpoint, claimed: str | None, actual: str | None) ->
             f"Leave the flag out, since the format is detected{instead}."
         )
     return checkpoint
+
+
+def _named_tokenizer(path: str, revision: str | None, download_dir: str | None) -> Tokenizer:
+    """A model may do without a tokenizer of its own, but not without one that was asked for."""
+    try:
+        return load_tokenizer(path, revision=revision, download_dir=download_dir)
+    except NoTokenizerError as error:
+        raise CheckpointError(str(error)) from None
 
 
 def _with_templates(load: Callable[[], Tokenizer], templates: dict[str, str]) -> Tokenizer:

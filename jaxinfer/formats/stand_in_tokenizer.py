@@ -6,7 +6,7 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from jaxinfer.errors import CheckpointError
+from jaxinfer.errors import NoTokenizerError
 from jaxinfer.formats.configs import text_config
 from jaxinfer.text.tokenizer import Tokenizer
 
@@ -23,7 +23,7 @@ def stand_in_tokenizer(config: Mapping[str, Any]) -> Tokenizer:
     tokens = sorted(pre_tokenizers.ByteLevel.alphabet())
     vocab_size = {**config, **text_config(config)}.get("vocab_size", len(tokens))
     if type(vocab_size) is not int or not len(tokens) <= vocab_size <= MAX_VOCAB_SIZE:
-        raise CheckpointError(
+        raise NoTokenizerError(
             f"The model has no tokenizer, and none is made up for a `vocab_size` of {str(vocab_size)[:40]}. "
             "Name a model that has one with --tokenizer."
         )

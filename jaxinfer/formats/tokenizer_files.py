@@ -2,7 +2,7 @@
 
 from fnmatch import fnmatchcase
 
-from jaxinfer.errors import CheckpointError
+from jaxinfer.errors import NoTokenizerError
 from jaxinfer.formats.files import Folder, ModelFile, fetch_files
 from jaxinfer.text.files import SETTINGS_FILES, VOCABULARY_FILES, read_tokenizer
 from jaxinfer.text.tokenizer import Tokenizer
@@ -18,7 +18,7 @@ def tokenizer_files(folder: Folder) -> list[ModelFile]:
 
 def load_folder_tokenizer(folder: Folder) -> Tokenizer:
     if not (files := tokenizer_files(folder)):
-        raise CheckpointError(
+        raise NoTokenizerError(
             f"{folder.name} has neither {' nor '.join(VOCABULARY_FILES)}. Name a model that has one with --tokenizer."
         )
     fetch_files(files)

@@ -14,7 +14,7 @@ CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_p
 """For a cache that another engine would quantize with fixed scales."""
 MIXTRAL_NAMES = {".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w2.": ".down_proj.", ".w3.": ".up_proj."}
 STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-MAX_EXPERTS = 4096
+MAX_TENSORS = 1 << 20
 
 
 def canonical_name(name: str) -> str:
@@ -36,6 +36,8 @@ def by_canonical_name(arrays: Iterable[FileArray]) -> dict[str, FileArray]:
         for part_name, part in _unstack_experts(name, array):
             if named.setdefault(part_name, part) is not part:
                 raise CheckpointError(f"The weights hold one tensor twice: {named[part_name]} and {part}.")
+            if len(named) > MAX_TENSORS:
+                raise CheckpointError(f"{array} brings the model over the limit of {MAX_TENSORS:,} tensors.")
     return named
 
 
@@ -48,7 +50,7 @@ def _unstack_experts(name: str, array: FileArray) -> Iterator[tuple[str, FileArr
     parts = STACKED_EXPERTS[projection]
     count, stacked_outputs, inputs = array.shape
     outputs, spare = divmod(stacked_outputs, len(parts))
-    if spare or count > MAX_EXPERTS:
+    if spare:
         raise CheckpointError(f"{array} has the shape {list(array.shape)}, which is not that of a stack of experts.")
     rows = array.reshaped(count * stacked_outputs, inputs)
     for index in range(count * len(parts)):

@@ -132,7 +132,11 @@ def _read_state(array: FileArray) -> QuantState:
         raise CheckpointError(f"{array} has {array.size:,} bytes, too many for a quantization state.")
     state = parse_json(array.read().tobytes(), str(array))
     shape, offset = state.get("shape"), state.get("nested_offset", 0.0)
-    sizes = [*(shape if isinstance(shape, list) else ()), state.get("blocksize"), state.get("nested_blocksize", 1)]
+    sizes: list[Any] = [
+        *(shape if isinstance(shape, list) else ()),
+        state.get("blocksize"),
+        state.get("nested_blocksize", 1),
+    ]
     valid_offset = isinstance(offset, float) and isfinite(offset)
     if len(sizes) != 4 or not all(type(size) is int and 0 < size < 1 << 31 for size in sizes) or not valid_offset:
         raise CheckpointError(f"{array} does not describe a quantized matrix: {str(state)[:200]}")
