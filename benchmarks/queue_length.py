@@ -69,9 +69,8 @@ def main() -> None:
         alone, _ = read_long_prompt(llm, tokens, beside_a_stream=False)
         shared, waits = read_long_prompt(llm, tokens, beside_a_stream=True)
         print(f"\nA prompt of {tokens} tokens takes {alone:.1f} s alone, and {shared:.1f} s beside a stream.")
-        print(
-            f"The stream got {len(waits)} tokens, {statistics.median(waits):.2f} s apart and {max(waits):.2f} s at most."
-        )
+        usual, longest = statistics.median(waits), max(waits)
+        print(f"The stream got {len(waits)} tokens meanwhile, usually {usual:.2f} s apart and {longest:.2f} s at most.")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Decode speed with and without speculation, on a task that repeats its input and on free prose.
 
     python benchmarks/speculation.py HuggingFaceTB/SmolLM2-1.7B-Instruct --options '{"quantization": "int4"}'
-    python benchmarks/speculation.py HuggingFaceTB/SmolLM2-1.7B-Instruct --options '{"host_memory": "1800MiB"}' \\
+    JAXINFER_DIRECT_IO=1 python benchmarks/speculation.py HuggingFaceTB/SmolLM2-1.7B-Instruct \\
+        --options '{"host_memory": "1800MiB"}' \\
         --speculative-config '{"model": "HuggingFaceTB/SmolLM2-135M-Instruct"}' --tokens 48
 
 The two engines run in turn, each in a process of its own so that each has its own memory budget.

@@ -185,7 +185,7 @@ class Choice(TokenSequence):
     def _detokenizer(self) -> Detokenizer | None:
         request, tokenizer = self.request, self.request.vocabulary.tokenizer
         skip = request.params.skip_special_tokens
-        return tokenizer and Detokenizer(tokenizer, request.prompt_token_ids, skip_special_tokens=skip)
+        return Detokenizer(tokenizer, request.prompt_token_ids, skip_special_tokens=skip) if tokenizer else None
 
     def _open_news(self) -> CompletionOutput:
         self._news = self._news or CompletionOutput(self.index)

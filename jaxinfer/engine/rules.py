@@ -28,8 +28,8 @@ class Rules:
         banned_token_ids: Iterable[int],
         grammar: Grammar | None,
     ) -> None:
-        self.params: Any = params  # No setting is None by now.
-        self.grammar = grammar and grammar.copy()
+        self._params: Any = params  # No sampling setting is None by now.
+        self.grammar = grammar.copy() if grammar else None
         self._stream = struct.pack("<QI", seed % 2**64, choice_index)
         self._position = len(prompt_token_ids)
         self._first_stop_position = self._position + params.min_tokens
@@ -42,15 +42,15 @@ class Rules:
         self._entry_of: dict[int, int] = {}
         self._token_ids, self._penalties, self._biases = array("i"), array("f"), array("f")
         for token_id in set(prompt_token_ids) if params.repetition_penalty != 1 else ():
-            self._penalties[self._entry(token_id)] = self.params.repetition_penalty
+            self._penalties[self._entry(token_id)] = params.repetition_penalty or 1
         for token_id, bias in (params.logit_bias or {}).items():
             self._biases[self._entry(token_id)] = bias
         for token_id in banned_token_ids:
             self._biases[self._entry(token_id)] = -np.inf
 
     def readout(self, row: int) -> Readout:
-        params = self.params
-        allowed = self.grammar and self.grammar.allowed()
+        params = self._params
+        allowed = self.grammar.allowed() if self.grammar else None
         too_soon = self._position < self._first_stop_position and self._can_go_on(allowed)
         barred = [self._entry(token_id) for token_id in self._stop_token_ids] if too_soon else []
         edits = None
@@ -75,16 +75,16 @@ class Rules:
             self.grammar.advance(token_id)
         if self._has_penalties:
             entry = self._entry(token_id)
-            self._penalties[entry] = self.params.repetition_penalty
-            self._biases[entry] -= self.params.frequency_penalty
+            self._penalties[entry] = self._params.repetition_penalty
+            self._biases[entry] -= self._params.frequency_penalty
             if token_id not in self._generated:
-                self._biases[entry] -= self.params.presence_penalty
+                self._biases[entry] -= self._params.presence_penalty
                 self._generated.add(token_id)
 
     def fork(self) -> "Rules":
         """A copy to advance over tokens that are only guessed."""
         fork = copy.copy(self)
-        fork.grammar = self.grammar and self.grammar.copy()
+        fork.grammar = self.grammar.copy() if self.grammar else None
         fork._generated, fork._entry_of = set(self._generated), dict(self._entry_of)
         fork._token_ids, fork._penalties, fork._biases = self._token_ids[:], self._penalties[:], self._biases[:]
         return fork

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
-from jaxinfer.errors import CheckpointError, RequestError
+from jaxinfer.errors import NoTokenizerError, RequestError
 from jaxinfer.formats.checkpoint import Checkpoint
 from jaxinfer.text.grammar import GrammarCompiler
 from jaxinfer.text.tokenizer import Tokenizer
@@ -30,7 +30,7 @@ class Vocabulary:
             ends |= {id_ for id_ in (listed if isinstance(listed, list | tuple) else [listed]) if isinstance(id_, int)}
         try:
             tokenizer = checkpoint.load_tokenizer()
-        except CheckpointError as error:
+        except NoTokenizerError as error:
             logger.warning("Only prompts given as token ids will work. %s", error)
             return cls(rows, _below(rows, ends), None, why_no_tokenizer=str(error))
         missing = tuple(_below(rows, tokenizer.missing_token_ids))

@@ -188,7 +188,7 @@ def _draw(
         rejected &= (likelier > 0) & ((likelier >= nucleus) | (weight < min_p))
         return attempt + 1, rejected, token_ids, weight, masses
 
-    first = (jnp.uint32(0), draws, likeliest, jnp.zeros_like(top_p), masses)
+    first: tuple[Array, ...] = (jnp.uint32(0), draws, likeliest, jnp.zeros_like(top_p), masses)
     return lax.while_loop(lambda state: jnp.any(state[1]), redraw, first)[2]
 
 

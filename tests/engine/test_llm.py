@@ -13,7 +13,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from jaxinfer import AsyncLLM, EngineError, RequestError, SamplingParams, StructuredOutputsParams
+from jaxinfer import AsyncLLM, CheckpointError, EngineError, RequestError, SamplingParams, StructuredOutputsParams
 from tests.tiny import write_tiny_model
 
 EOS = 1
@@ -189,6 +189,13 @@ def test_a_checkpoint_with_no_tokenizer_works_with_token_ids(load, tmp_path):
         assert (len(choice.token_ids), choice.text) == (16, "")
         with pytest.raises(RequestError, match="needs a tokenizer"):
             bare.generate("Hi")
+
+
+def test_a_broken_tokenizer_stops_the_load(load, tmp_path):
+    folder = write_tiny_model(tmp_path)
+    (folder / "tokenizer.json").write_text('{"version":')
+    with pytest.raises(CheckpointError, match=r"tokenizer\.json"):
+        load(folder)
 
 
 def test_async_calls_give_what_blocking_ones_give(load, tiny_model, llm):

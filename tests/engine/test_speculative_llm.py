@@ -47,7 +47,7 @@ def test_speculation_changes_no_token_greedy_or_seeded(llm, speculating):
 def test_speculation_keeps_the_distribution_of_sampled_output(llm, speculating):
     """Four tokens out of two, against the exact odds of each of the 16 outcomes."""
     pair, count, temperature = [token(llm, "a"), token(llm, "b")], 512, 3
-    prompt = llm.tokenizer.encode("abbabaab")
+    prompt = llm.tokenizer.encode("abbabaabbaaabbbab")  # A page and a token, so that the choices start together.
     outcomes = [tuple(pair[bit] for bit in bits) for bits in np.ndindex(2, 2, 2, 2)]
     scored = llm.generate(
         [[*prompt, *outcome] for outcome in outcomes], SamplingParams(max_tokens=0, prompt_logprobs=0)
@@ -61,8 +61,8 @@ def test_speculation_keeps_the_distribution_of_sampled_output(llm, speculating):
     expected = {outcome: count * np.prod([odds[outcome[:stop]] for stop in range(1, 5)]) for outcome in outcomes}
 
     before = speculating.stats()
-    params = SamplingParams(n=16, max_tokens=4, temperature=temperature, logit_bias=dict.fromkeys(pair, 100))
-    results = [speculating.generate(prompt, replace(params, seed=seed))[0] for seed in range(count // 16)]
+    params = SamplingParams(n=8, max_tokens=4, temperature=temperature, logit_bias=dict.fromkeys(pair, 100))
+    results = [speculating.generate(prompt, replace(params, seed=seed))[0] for seed in range(count // 8)]
     seen = Counter(tuple(choice.token_ids) for result in results for choice in result.outputs)
     assert speculating.stats().draft_tokens_total - before.draft_tokens_total > count / 2
     # The 99.9th percentile of chi-squared with 15 degrees of freedom.
