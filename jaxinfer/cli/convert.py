@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,8 @@ def run(invocation: Invocation) -> None:
         len(checkpoint.tensors),
         checkpoint.quantization or "not quantized",
     )
-    written_bytes = write_converted(checkpoint, out, force=force, inputs=inputs, progress=loading_progress)
+    progress = partial(loading_progress, activity="Converting")
+    written_bytes = write_converted(checkpoint, out, force=force, inputs=inputs, progress=progress)
     logger.info("Wrote %s of weights in %.0f s.", format_bytes(written_bytes), time.monotonic() - started)
     print(out)
 

@@ -1,4 +1,4 @@
-"""Shows how far loading has come."""
+"""Shows how far loading or converting has come."""
 
 import logging
 import sys
@@ -14,12 +14,12 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def loading_progress(total_bytes: int) -> Iterator[Callable[[int], None]]:
+def loading_progress(total_bytes: int, activity: str = "Loading") -> Iterator[Callable[[int], None]]:
     """A bar on a terminal; elsewhere, a log line now and then."""
     if sys.stderr is not None and sys.stderr.isatty():
         from tqdm import tqdm
 
-        with tqdm(total=total_bytes, desc="Loading", unit="B", unit_scale=True, unit_divisor=1024, leave=False) as bar:
+        with tqdm(total=total_bytes, desc=activity, unit="B", unit_scale=True, unit_divisor=1024, leave=False) as bar:
             yield bar.update
         return
 
@@ -30,6 +30,6 @@ def loading_progress(total_bytes: int) -> Iterator[Callable[[int], None]]:
         done_bytes += more_bytes
         if time.monotonic() - logged_at >= _LOG_EVERY_SECONDS:
             logged_at = time.monotonic()
-            logger.info("Loaded %s of %s.", format_bytes(done_bytes), format_bytes(total_bytes))
+            logger.info("%s: %s of %s.", activity, format_bytes(done_bytes), format_bytes(total_bytes))
 
     yield advance

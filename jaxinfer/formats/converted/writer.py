@@ -87,7 +87,7 @@ def _entries(tensors: Mapping[str, StoredTensor]) -> dict[str, Entry]:
         entry = Entry(tensor.shape, tensor.encoding, tensor.stored_inputs)
         families[_ONE_EXPERT.sub(EXPERTS, name, 1)][name] = entry if len(tensor.shape) == 2 else Entry(tensor.shape)
 
-    entries = {}
+    entries: dict[str, Entry] = {}
     for name, members in families.items():
         stack = replace(next(iter(members.values())), experts=len(members))
         is_stack = name not in members and len({*members.values()}) == 1 and {*stack.tensor_names(name)} == {*members}

@@ -19,11 +19,11 @@ _SAMPLING_FIELDS = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "
 def find_architecture(metadata: Metadata) -> Architecture:
     kind = metadata.text("general.type", "model")
     if kind != "model":
-        raise CheckpointError(f"{metadata.file_name} is a GGUF of the kind {kind!r}. Name a language model's GGUF.")
+        raise CheckpointError(f"{metadata.file_name} is a GGUF of the kind {kind!r:.80}. Name a language model's GGUF.")
     name = metadata.text("general.architecture")
     if name not in ARCHITECTURES:
         raise CheckpointError(
-            f"{metadata.file_name} has the architecture {name!r}, which is not supported. "
+            f"{metadata.file_name} has the architecture {name!r:.80}, which is not supported. "
             f"The supported GGUF architectures are {', '.join(ARCHITECTURES)}."
         )
     return ARCHITECTURES[name]
@@ -59,10 +59,14 @@ def _sizes(keys: Metadata, tensors: Tensors) -> Config:
     layers = keys.integer("block_count", least=1)
     if f"blk.{layers - 1}.attn_norm.weight" not in tensors or layers > len(tensors):
         raise keys.error("block_count", f"is {layers}, but the file does not hold that many layers")
+    # A model whose every layer has experts need not give the other kind's size.
+    size_key = "feed_forward_length"
+    if size_key not in keys and f"expert_{size_key}" in keys:
+        size_key = f"expert_{size_key}"
     return {
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "hidden_size": width,
-        "intermediate_size": keys.integer("feed_forward_length", least=1),
+        "intermediate_size": keys.integer(size_key, least=1),
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": keys.integer("attention.head_count_kv", heads, least=1),
@@ -123,7 +127,7 @@ def _rope_scaling(keys: Metadata, factors: dict[str, list[float]], context_lengt
     if kind == "longrope" or ROPE_LONG in factors or ROPE_SHORT in factors:
         raise CheckpointError(f"{keys.file_name} uses LongRoPE, but lacks {ROPE_LONG} or {ROPE_SHORT}.")
     if kind not in ("none", "linear", "yarn"):
-        raise scaling.error("type", f"is {kind!r}, which is not supported")
+        raise scaling.error("type", f"is {kind!r:.80}, which is not supported")
     if factor < 0:
         raise scaling.error("factor", f"is {factor}, but must be above zero")
     if kind == "none" or factor == 1:

@@ -21,6 +21,7 @@ MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 18
 MAX_STRINGS = 1 << 23
 _MAX_DIMENSIONS = 4
+_MAX_NAME_CHARS = 200
 
 _MAGIC = b"GGUF"
 _OLDER_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
@@ -112,9 +113,11 @@ class _Parser:
 
     def tensor_entry(self) -> TensorEntry:
         name = self.string()
+        if len(name) > _MAX_NAME_CHARS or not name.isprintable():
+            raise damaged(self.file, f"{name!r:.80} cannot be a tensor's name")
         dimensions = self._number("I")
         if not 1 <= dimensions <= _MAX_DIMENSIONS:
-            raise damaged(self.file, f"tensor {name[:80]!r} has {dimensions:,} dimensions")
+            raise damaged(self.file, f"tensor {name} has {dimensions:,} dimensions")
         shape = [self._number("Q") for _ in range(dimensions)]
         return TensorEntry(name, tuple(reversed(shape)), type_number=self._number("I"), offset=self._number("Q"))
 

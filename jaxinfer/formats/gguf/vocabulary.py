@@ -38,7 +38,9 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
     keys = metadata.under("tokenizer.ggml")
     kind = keys.text("model", "none")
     if kind not in ("llama", "gpt2"):
-        raise keys.error("model", f"is {kind!r}; only SentencePiece (llama) and BPE (gpt2) are read. {_USE_ANOTHER}")
+        raise keys.error(
+            "model", f"is {kind!r:.80}; only SentencePiece (llama) and BPE (gpt2) are read. {_USE_ANOTHER}"
+        )
     tokens = keys.strings("tokens").decode()
     types = _token_types(keys, tokens)
     named_ids = _named_ids(keys, len(tokens), _SENTENCEPIECE_IDS if kind == "llama" else {})
@@ -136,7 +138,7 @@ def _pre_tokenizer(metadata: Metadata, tokens: list[str]) -> PreTokenizer:
         )
     if name not in PRE_TOKENIZERS:
         raise CheckpointError(
-            f"{metadata.file_name} needs the pre-tokenizer {name!r}, which is not supported. {_USE_ANOTHER}. "
+            f"{metadata.file_name} needs the pre-tokenizer {name!r:.80}, which is not supported. {_USE_ANOTHER}. "
             f"The supported ones are {', '.join(PRE_TOKENIZERS)}."
         )
     return PRE_TOKENIZERS[name]

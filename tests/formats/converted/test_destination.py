@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +12,8 @@ import pytest
 from jaxinfer.errors import DoesNotFitError, UsageError
 from jaxinfer.formats.converted import is_converted, open_converted, write_converted
 from tests.formats.converted.in_memory import checkpoint_of, stored_values
-from tests.formats.gguf.fixtures import ROOT
+
+ROOT = Path(__file__).parents[3]
 
 
 def model(value=1.0):

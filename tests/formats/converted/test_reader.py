@@ -3,6 +3,7 @@ import json
 import shutil
 from typing import get_args
 
+import jax
 import numpy as np
 import pytest
 
@@ -35,7 +36,7 @@ def test_version_1_still_decodes_to_the_same_weights(version_1, expected):
             product = tensor.read_values() @ probe
         else:
             rows = tensor.read_rows(0, tensor.shape[0])
-            product = np.asarray(dequantize(rows)) @ probe[rows.arrays.get("permutation", slice(None))]
+            product = np.asarray(jax.jit(dequantize)(rows)) @ probe[rows.arrays.get("permutation", slice(None))]
         np.testing.assert_allclose(product, expected["products"][name], atol=1e-4, err_msg=name)
 
 

@@ -56,6 +56,7 @@ def test_only_the_rows_asked_for_are_read(converted, monkeypatch):
     assert sum(counts) == ENCODINGS["q4_k"].nbytes(64, 288)
 
 
+@pytest.mark.smoke
 def test_orbax_restores_it(converted):
     import orbax.checkpoint as ocp
 

@@ -6,9 +6,11 @@ import gguf
 import numpy as np
 import pytest
 
-import jaxinfer
+from jaxinfer import LLM, SamplingParams
 from jaxinfer.formats.files import list_folder
 from jaxinfer.formats.gguf import open_gguf, read_gguf_tokenizer
+from jaxinfer.options import EngineOptions
+from jaxinfer.planner.api import prepare
 
 ROOT = Path(__file__).parents[3]
 ARCHITECTURES = ROOT / "tests/data/gguf"
@@ -69,9 +71,14 @@ def assert_same_weights(first, second):
         np.testing.assert_array_equal(tensor.read_values(), second.tensors[name].read_values(), err_msg=name)
 
 
+def engine_of(model, **options):
+    parsed = EngineOptions.parse(dtype="float32", max_model_len=64, enforce_eager=True, **options)
+    return LLM.from_plan(*prepare(str(model), parsed), parsed, warm_up=False)
+
+
 def logprobs_of(model, ids, **options):
     """What the engine gives each token after the first, in float32."""
-    params = jaxinfer.SamplingParams(max_tokens=1, prompt_logprobs=0)
-    with jaxinfer.LLM(str(model), dtype="float32", max_model_len=64, enforce_eager=True, **options) as llm:
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    with engine_of(model, **options) as llm:
         result = llm.generate([{"prompt_token_ids": ids}], params)[0]
     return [scores[id_].logprob for id_, scores in zip(ids[1:], result.prompt_logprobs[1:], strict=True)]

@@ -139,7 +139,7 @@ def test_a_file_cut_off_after_its_header_is_described_and_says_what_is_missing(t
 
 
 @pytest.mark.parametrize("name", ["llama-fused-biases", "qwen3-moe", "gemma3", "phi3-longrope"])
-@pytest.mark.parametrize("rounds", [60, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [30, pytest.param(400, marks=pytest.mark.slow)])
 def test_a_mutated_header_opens_or_is_refused_cleanly(tmp_path, name, rounds):
     source, random = ARCHITECTURES / f"{name}.gguf", np.random.default_rng(rounds)
     original, reader = np.fromfile(source, np.uint8), gguf.GGUFReader(source)

@@ -1,13 +1,16 @@
 import json
 
+import gguf
 import numpy as np
 import pytest
 
+from jaxinfer import SamplingParams
+from jaxinfer.errors import CheckpointError
 from jaxinfer.formats.converted import write_converted
 from jaxinfer.formats.gguf.architectures import ARCHITECTURES as SUPPORTED
 from jaxinfer.models.description import describe_model
 from jaxinfer.options import EngineOptions
-from tests.formats.gguf.fixtures import ARCHITECTURES, logprobs_of, open_path, quantized_fixture
+from tests.formats.gguf.fixtures import ARCHITECTURES, engine_of, logprobs_of, open_path, quantized_fixture
 
 QUANTIZED = [
     "gguf-llama-q4_0",
@@ -56,3 +59,22 @@ def test_a_converted_copy_gives_the_same_on_two_devices(tmp_path, split):
 def test_every_architecture_has_a_file_whose_tensors_agree_with_its_config():
     descriptions = [describe_model(open_path(ARCHITECTURES / f"{name}.gguf"), EngineOptions()) for name in UNQUANTIZED]
     assert len({description.config.model_type for description in descriptions}) == len(SUPPORTED)
+
+
+@pytest.mark.slow
+def test_a_file_cut_off_after_its_header_loads_only_with_dummy_weights(tmp_path):
+    (source,) = quantized_fixture("gguf-command-r-q4_k_m").glob("*.gguf")
+    (tmp_path / source.name).write_bytes(source.read_bytes()[: gguf.GGUFReader(source).data_offset])
+
+    assert np.isfinite(logprobs_of(tmp_path, [5, 6, 7], load_format="dummy")).all()
+    with pytest.raises(CheckpointError, match="bytes are missing"):
+        logprobs_of(tmp_path, [5, 6, 7])
+
+
+@pytest.mark.slow
+def test_padding_rows_are_never_sampled():
+    # At this temperature, 16 rows in 336 would come up about 24 times.
+    params = SamplingParams(temperature=100, max_tokens=62, n=8, seed=0, ignore_eos=True)
+    with engine_of(ARCHITECTURES / "command-r-plus.gguf") as llm:
+        choices = llm.generate([{"prompt_token_ids": [5]}], params)[0].outputs
+    assert 300 < max(id_ for choice in choices for id_ in choice.token_ids) < 320

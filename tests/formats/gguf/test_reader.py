@@ -1,4 +1,5 @@
 import gguf
+import jax
 import numpy as np
 import pytest
 
@@ -20,7 +21,7 @@ def test_any_range_of_key_rows_comes_in_transformers_order(rows):
 
     tensor = open_path(folder).tensors["model.layers.1.self_attn.k_proj.weight"]
 
-    np.testing.assert_allclose(dequantize(tensor.read_rows(*rows)), expected[slice(*rows)], atol=1e-7)
+    np.testing.assert_allclose(jax.jit(dequantize)(tensor.read_rows(*rows)), expected[slice(*rows)], atol=1e-7)
 
 
 def test_separate_experts_are_the_same_as_stacked_ones(tmp_path):
@@ -34,6 +35,11 @@ def test_separate_experts_are_the_same_as_stacked_ones(tmp_path):
 
     source = ARCHITECTURES / "qwen3-moe.gguf"
     assert_same_weights(open_path(rewrite(source, tmp_path / "old.gguf", edit_tensors=unstack)), open_path(source))
+
+
+def test_a_model_of_experts_needs_no_size_for_dense_layers(tmp_path):
+    path = rewrite(ARCHITECTURES / "qwen3-moe.gguf", tmp_path / "model.gguf", {"qwen3moe.feed_forward_length": None})
+    assert describe_model(open_path(path), EngineOptions()).parts(1)[2].kind == "experts"
 
 
 def test_only_a_file_with_quantized_tensors_counts_as_quantized():

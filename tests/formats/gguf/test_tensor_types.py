@@ -1,4 +1,5 @@
 import gguf
+import jax
 import numpy as np
 import pytest
 
@@ -28,7 +29,7 @@ def test_repacked_blocks_decode_to_what_gguf_gives(number):
     tensor = TENSOR_TYPES[number].repack(rows)
 
     largest_nearby = np.abs(expected).reshape(70, -1, 32).max(axis=2).repeat(32, axis=1)
-    assert (np.abs(np.asarray(dequantize(tensor)) - expected) <= 2**-22 * largest_nearby).all()
+    assert (np.abs(np.asarray(jax.jit(dequantize)(tensor)) - expected) <= 2**-22 * largest_nearby).all()
     specs = tensor.encoding.array_specs(70, 512)
     assert {name: (array.shape, array.dtype) for name, array in tensor.arrays.items()} == specs
     np.testing.assert_array_equal(rows, original)
