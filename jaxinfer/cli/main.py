@@ -3,7 +3,8 @@
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 from jaxinfer import __version__
@@ -27,9 +28,10 @@ _CLOSED_PIPE_STATUS = 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    _prepare_streams()
+    if hasattr(sys.stdout, "reconfigure"):  # A model may write what the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="replace")
     try:
-        with prompt_interrupts():
+        with prompt_interrupts(), _logging_to_stderr():
             status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
             sys.stdout.flush()
     except JaxinferError as error:
@@ -74,14 +76,18 @@ class _LogFormat(logging.Formatter):
         return level + super().format(record)
 
 
-def _prepare_streams() -> None:
-    if hasattr(sys.stdout, "reconfigure"):  # A model may write what the terminal's encoding lacks.
-        sys.stdout.reconfigure(errors="replace")
-    handler = logging.StreamHandler(sys.stderr)
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("jaxinfer"), logging.StreamHandler(sys.stderr)
     handler.setFormatter(_LogFormat())
-    logger = logging.getLogger("jaxinfer")
+    earlier = logger.handlers, logger.propagate, logger.level
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate, level = earlier
+        logger.setLevel(level)
 
 
 def _fail(message: str, status: int) -> int:
