@@ -1,6 +1,5 @@
 """What `LLM` and `AsyncLLM` share: loading a planned model, describing it, and closing it."""
 
-import atexit
 import contextlib
 import logging
 import os
@@ -9,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Self, TypeVar
 
 from jaxinfer.engine.draft_model import ModelDrafter, check_same_vocabulary
-from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.engine import GRACE_SECONDS, Engine
 from jaxinfer.engine.intake import Conversation, Intake
 from jaxinfer.engine.ngram import NgramDrafter
 from jaxinfer.engine.outputs import EngineStats
@@ -32,8 +31,6 @@ from jaxinfer.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 AnyStream = TypeVar("AnyStream", Stream, AsyncStream)
-
-_GRACE_SECONDS = 1.0
 
 
 class BaseLLM:
@@ -80,7 +77,7 @@ class BaseLLM:
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         is_interrupted = kind is not None and not issubclass(kind, Exception)
-        self._engine.close(_GRACE_SECONDS if is_interrupted else None)
+        self._engine.close(GRACE_SECONDS if is_interrupted else None)
 
     def _load(self, description: ModelDescription, plan: Plan, options: EngineOptions, *, warm_up: bool) -> None:
         if options.node_rank:
@@ -126,8 +123,7 @@ class BaseLLM:
             speculator=_speculator(options, runners[1:]),
         )
         self._engine = Engine(stepper, timeout_seconds, runners[0].lost)
-        # Registered now, it runs at exit before JAX's own handlers take the devices away.
-        atexit.register(weakref.finalize(self, self._engine.abandon, _GRACE_SECONDS))
+        weakref.finalize(self, self._engine.abandon)
 
     def _start(self, requests: Sequence[Request], kind: type[AnyStream], *, whole: bool = False) -> list[AnyStream]:
         for request in requests:

@@ -2,7 +2,14 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+# While streams are running, a step that also reads prompts may take the longest of these.
+_PACE_SECONDS = 0.25
+_PACE_IN_DECODE_STEPS = 3
+_PACE_IN_SMALLEST_STEPS = 1.5
+_LEAST_PROMPT_TOKENS = 15
 
 _SAMPLES = 5
 _SHORTEST_MEMORY_STEPS = 32
@@ -44,7 +51,19 @@ class CostCurve:
             return self.seconds_by_size[size]
         return max((seconds * min(1, size / known) for known, seconds in self.seconds_by_size.items()), default=0)
 
-    def may_be_within(self, tokens: int, limit_seconds: float) -> bool:
+    def paced_tokens(self, decodes: int, buckets: Sequence[int]) -> int:
+        """The size of a step that reads prompts without holding up its decodes for long."""
+        # A step is padded to a bucket, so it may as well fill one; powers of two bridge the gaps between few buckets.
+        sizes = sorted({*buckets, *(1 << bit for bit in range(buckets[-1].bit_length()))})
+        smallest = next((size for size in sizes if size >= decodes + _LEAST_PROMPT_TOKENS), buckets[-1])
+        limit_seconds = max(
+            _PACE_SECONDS,
+            _PACE_IN_DECODE_STEPS * self.at_least(decodes),
+            _PACE_IN_SMALLEST_STEPS * self.at_least(smallest),
+        )
+        return max([smallest, *(size for size in sizes if self._may_be_within(size, limit_seconds))])
+
+    def _may_be_within(self, tokens: int, limit_seconds: float) -> bool:
         """Whether it is worth a try: nothing says that it takes longer, and it cannot take twice as long."""
         timings = self.seconds_by_size.items()
         at_most = min((seconds * max(1, tokens / known) for known, seconds in timings), default=math.inf)

@@ -1,8 +1,12 @@
 """The engine's own thread, and the few calls that any other thread may make."""
 
+import atexit
 import logging
 import queue
+import signal
+import sys
 import threading
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -15,7 +19,11 @@ from jaxinfer.engine.watchdog import Watchdog
 from jaxinfer.errors import EngineError
 from jaxinfer.runtime.startup import compilation_count
 
+GRACE_SECONDS = 1.0
+"""How long a step is waited for by a caller who is in a hurry."""
+
 logger = logging.getLogger(__name__)
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 class Engine:
@@ -33,7 +41,12 @@ class Engine:
         self._watchdog = Watchdog(step_timeout_seconds, self._give_up)
         self._thread = threading.Thread(target=self._run, args=(stepper,), name="jaxinfer-engine", daemon=True)
         self._thread.start()
+        _engines.add(self)
         lost.add_done_callback(lambda done: self._give_up(done.result()))
+
+    @property
+    def is_working(self) -> bool:
+        return self._thread.is_alive() and not self._is_stuck
 
     def submit(self, requests: Sequence[Request]) -> None:
         with self._lock:
@@ -59,17 +72,17 @@ class Engine:
         self._stop(EngineError("The engine has been closed."))
         self._wait_for_thread(wait_seconds)
 
-    def abandon(self, wait_seconds: float) -> None:
+    def abandon(self) -> None:
         """As `close`, but takes no lock, since a finalizer may run while its thread holds one."""
         self._inbox.put(None)
-        self._wait_for_thread(wait_seconds)
+        self._wait_for_thread(GRACE_SECONDS)
 
     def _wait_for_thread(self, seconds: float | None) -> None:
         if threading.current_thread() is self._thread:
             return
         # In short waits, since the step may be found stuck meanwhile.
         waited = 0.0
-        while self._thread.is_alive() and not self._is_stuck and (seconds is None or waited < seconds):
+        while self.is_working and (seconds is None or waited < seconds):
             self._thread.join(0.1)
             waited += 0.1
 
@@ -123,3 +136,15 @@ class Engine:
             mailbox.fail(failure)
         self._inbox.put(None)
         self.stopped.set_result(failure)
+
+
+@atexit.register  # After JAX's own handlers, and so it runs before they take the devices away.
+def _close_all() -> None:
+    """Steps must end first: a thread that comes back from one while Python shuts down aborts the process."""
+    for engine in list(_engines):
+        engine.close(GRACE_SECONDS)
+        if engine.is_working:
+            logger.warning("Waiting for the model's current step to end. Ctrl-C leaves at once.")
+            sys.stdout.flush()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            engine.close()

@@ -21,11 +21,6 @@ from jaxinfer.runtime.step import Readout, Step
 
 logger = logging.getLogger(__name__)
 
-# While streams are running, a step that also reads prompts may take the longer of these.
-_PACE_SECONDS = 0.25
-_PACE_IN_DECODE_STEPS = 3
-_LEAST_PROMPT_TOKENS = 15
-
 _BLOCKING_SHARE = 0.5
 _MAX_FAILURES_IN_A_ROW = 3
 _OUT_OF_MEMORY = (
@@ -111,13 +106,7 @@ class Stepper:
     def _paced_budget(self, decodes: list[Span[Choice]]) -> int:
         if not any(span.sequence.request.is_paced for span in decodes):
             return self._scheduler.token_budget
-        curve = self._costs.curve()
-        limit_seconds = max(_PACE_SECONDS, _PACE_IN_DECODE_STEPS * curve.at_least(len(decodes)))
-        # A step is padded to a bucket, so it may as well fill one; powers of two bridge the gaps between few buckets.
-        budget = self._scheduler.token_budget
-        sizes = sorted({*self._runner.layout.token_buckets, *(1 << bit for bit in range(budget.bit_length()))})
-        least = next((size for size in sizes if size >= len(decodes) + _LEAST_PROMPT_TOKENS), budget)
-        return max([least, *(size for size in sizes if curve.may_be_within(size, limit_seconds))])
+        return self._costs.curve().paced_tokens(len(decodes), self._runner.layout.token_buckets)
 
     def _submit(self) -> bool:
         """Starts the next step, if there is one."""

@@ -1,6 +1,7 @@
 """The engine's thread: failures, stuck steps, and readers that go away."""
 
 import asyncio
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -8,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from jaxinfer import EngineError, RequestError, SamplingParams, UsageError
-from jaxinfer.engine import mailbox
+from jaxinfer.engine import engine, mailbox
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.stepper import Stepper
 from jaxinfer.engine.streams import AsyncStream, Stream
@@ -122,6 +123,18 @@ def test_closing_fails_what_is_unfinished_at_once_and_frees_the_runner_after_its
     threaded.gate.set()
     threaded.engine.close()
     assert threaded.runner.is_closed
+
+
+def test_the_interpreters_exit_waits_for_the_running_step_and_lets_ctrl_c_end_the_wait(start, monkeypatch):
+    threaded, handlers = start(), []
+    stream = threaded.hold_a_step()
+    monkeypatch.setattr(engine, "_engines", [threaded.engine])
+    monkeypatch.setattr(engine, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(signal, "signal", lambda *handler: handlers.append(handler) or threaded.gate.set())
+    engine._close_all()
+    assert (handlers, threaded.runner.is_closed) == ([(signal.SIGINT, signal.SIG_DFL)], True)
+    with pytest.raises(EngineError, match="closed"):
+        stream.result()
 
 
 def test_a_stream_that_is_dropped_or_aborted_stops_and_frees_its_pages(start):

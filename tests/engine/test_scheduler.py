@@ -176,6 +176,17 @@ def test_a_long_prompt_is_read_in_steps_that_keep_a_stream_going(monkeypatch, se
     assert max(map(runner.seconds_for, sizes)) < 0.5
 
 
+def test_pacing_does_not_shrink_the_steps_of_a_model_that_is_slow_at_any_size(monkeypatch):
+    runner = FakeRunner(pages=(300,), buckets=(16, 512))
+    runner.seconds_for = lambda tokens: 5 + 0.001 * tokens
+    rig = Rig(monkeypatch, runner)
+    rig.add(TEXTS[0][:16], max_tokens=200)
+    rig.turn()
+    long = rig.add(TEXTS[1][:2000], max_tokens=1)
+    rig.turn(10)
+    assert_right(long)
+
+
 def test_a_short_prompt_does_not_wait_for_a_long_one_to_be_read(monkeypatch):
     rig = Rig(monkeypatch, FakeRunner(pages=(300,)))
     long = rig.add(TEXTS[0][:2000], max_tokens=1)
