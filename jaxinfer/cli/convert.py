@@ -64,7 +64,7 @@ def run(invocation: Invocation) -> None:
 
     checkpoint = describe_model(open_model(invocation.model, options), options).checkpoint
     if options.tokenizer:
-        checkpoint.load_tokenizer()  # The writer does without a tokenizer that fails, but this one was asked for.
+        checkpoint.load_tokenizer()  # The writer does without an absent tokenizer, but this one was asked for.
     started = time.monotonic()
     logger.info(
         "Converting %s: %d tensors, %s.",

@@ -110,6 +110,14 @@ def test_the_input_cannot_be_the_output(model, capsys):
     assert "overlaps the input" in capsys.readouterr().err
 
 
+def test_a_broken_tokenizer_stops_it_and_an_absent_one_does_not(model, out, capsys):
+    (model / "tokenizer.json").write_text("{")
+    assert convert(model, out) == 2 and not out.exists()
+    (model / "tokenizer.json").unlink()
+    assert convert(model, out) == 0
+    assert "will have no tokenizer" in capsys.readouterr().err
+
+
 def test_a_model_without_weights_is_refused(model, out, capsys):
     (model / "model.safetensors").unlink()
     assert convert(model, out) == 2

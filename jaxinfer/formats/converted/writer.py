@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxinfer.errors import CheckpointError
+from jaxinfer.errors import CheckpointError, NoTokenizerError
 from jaxinfer.formats.checkpoint import Checkpoint, StoredTensor
 from jaxinfer.formats.converted.destination import check_space, flush, staged
 from jaxinfer.formats.converted.manifest import (
@@ -98,7 +98,7 @@ def _entries(tensors: Mapping[str, StoredTensor]) -> dict[str, Entry]:
 def _write_tokenizer(checkpoint: Checkpoint, root: Path) -> None:
     try:
         tokenizer = checkpoint.load_tokenizer()
-    except CheckpointError as error:
+    except NoTokenizerError as error:
         logger.warning("The converted checkpoint will have no tokenizer. %s", error)
     else:
         save_tokenizer(tokenizer, root)

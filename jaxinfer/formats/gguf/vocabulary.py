@@ -6,7 +6,7 @@ import re
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
-from jaxinfer.errors import CheckpointError
+from jaxinfer.errors import CheckpointError, NoTokenizerError
 from jaxinfer.formats.gguf.metadata import Metadata
 from jaxinfer.formats.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from jaxinfer.text.sentencepiece import PieceType, backend_from_pieces
@@ -37,6 +37,8 @@ _TELLTALE_TOKENS = {"<|begin_of_text|>": "llama-bpe", "<BOS_TOKEN>": "command-r"
 def build_tokenizer(metadata: Metadata) -> Tokenizer:
     keys = metadata.under("tokenizer.ggml")
     kind = keys.text("model", "none")
+    if kind in ("none", "no_vocab"):
+        raise NoTokenizerError(f"{metadata.file_name} holds no tokenizer. {_USE_ANOTHER}.")
     if kind not in ("llama", "gpt2"):
         raise keys.error(
             "model", f"is {kind!r:.80}; only SentencePiece (llama) and BPE (gpt2) are read. {_USE_ANOTHER}"

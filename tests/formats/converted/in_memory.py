@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from jaxinfer.errors import CheckpointError
+from jaxinfer.errors import NoTokenizerError
 from jaxinfer.formats.checkpoint import Checkpoint, StoredTensor
 from jaxinfer.quant.encoding import Encoding
 from jaxinfer.quant.slicing import slice_outputs
@@ -21,7 +21,7 @@ def stored_values(values):
 
 def checkpoint_of(tensors):
     def no_tokenizer():
-        raise CheckpointError("It has no tokenizer.")
+        raise NoTokenizerError("It has no tokenizer.")
 
     return Checkpoint("memory", {"model_type": "llama"}, {}, tensors, no_tokenizer)
 

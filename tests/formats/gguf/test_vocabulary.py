@@ -2,7 +2,7 @@ import gguf
 import pytest
 import tokenizers
 
-from jaxinfer.errors import CheckpointError
+from jaxinfer.errors import CheckpointError, NoTokenizerError
 from jaxinfer.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
 from jaxinfer.text.files import read_tokenizer, save_tokenizer
 from tests.formats.gguf.fixtures import ARCHITECTURES, rewrite, shared, tokenizer_at
@@ -43,6 +43,11 @@ def test_every_pre_tokenizer_has_valid_patterns(name):
 def test_an_unknown_pre_tokenizer_is_refused_by_name(tmp_path):
     with pytest.raises(CheckpointError, match=r"pre-tokenizer 'novel'.*--tokenizer"):
         tokenizer_at(rewrite(BYTE_PAIRS, tmp_path / "model.gguf", {"tokenizer.ggml.pre": "novel"}))
+
+
+def test_a_file_without_a_vocabulary_says_so(tmp_path):
+    with pytest.raises(NoTokenizerError, match="holds no tokenizer"):
+        tokenizer_at(rewrite(BYTE_PAIRS, tmp_path / "model.gguf", {"tokenizer.ggml.model": "none"}))
 
 
 def test_an_old_file_with_no_pre_tokenizer_is_known_by_its_tokens(tmp_path, caplog):
