@@ -24,7 +24,9 @@ def parse_json(data: bytes, source: str) -> dict[str, Any]:
     except RecursionError:
         raise CheckpointError(f"{source} is nested too deeply to be a model's JSON.") from None
     except ValueError as error:
-        raise CheckpointError(f"{source} is not valid JSON ({error}). Fix it, or download it again.") from None
+        raise CheckpointError(
+            f"{source} is not valid JSON ({error}). Remove any comment or trailing comma, or download it again."
+        ) from None
     if not isinstance(value, dict):
         raise CheckpointError(f"{source} should hold a JSON object, not {str(value)[:40]!r}.")
     return value

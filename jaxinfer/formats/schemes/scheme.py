@@ -55,7 +55,7 @@ class Settings:
         """None for one group per output."""
         size = self.values.get("group_size")
         if size is not None and (type(size) is not int or size == 0 or size < -1):
-            self.refuse("group_size", "It may be a positive number, or -1.")
+            self.refuse("group_size", "It may be a positive whole number or -1, without quotes or a decimal point.")
         return None if size == -1 else size
 
     def names(self, key: str) -> list[str]:
