@@ -14,7 +14,7 @@ from jaxinfer.ops.reference import ReferenceKernels
 from jaxinfer.ops.samples import AttentionUse, random_batch, random_floats, random_weight
 from jaxinfer.quant.encoding import Encoding
 
-# The most that any row may be off, as a share of the result's root mean square. Rounding gives about a fifth of this.
+# The most that any row may be off, as a share of the result's root mean square.
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
 # No tile divides these, and the inputs are long enough to be split.
 _OUTPUTS, _INPUTS = 192, 1056
@@ -76,13 +76,22 @@ def attention_trial(use: AttentionUse, rows: int, dtype: str) -> Trial:
 
 def find_fault(trial: Trial, kernels: Kernels, device: jax.Device) -> str | None:
     """What went wrong, if anything did."""
-    expected = trial.run(ReferenceKernels("cpu"), jax.local_devices(backend="cpu")[0])
+    expected = _expected(trial, device)
     try:
         actual = trial.run(kernels, device)
     except Exception as error:  # A compiler or a driver may fail in any way.
-        return f"it does not run ({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]})"
+        first_line = str(error).strip().partition("\n")[0]
+        return f"it does not run ({type(error).__name__}: {first_line:.300})"
     error_share = np.sqrt(np.mean((actual - expected) ** 2, axis=1).max() / np.mean(expected**2))
     return None if error_share <= TOLERANCES[trial.dtype] else f"it differs from the reference by {error_share:.2%}"
+
+
+def _expected(trial: Trial, device: jax.Device) -> np.ndarray:
+    try:
+        cpu = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # Whoever started JAX left the CPU out.
+        return trial.run(ReferenceKernels("cuda"), device)
+    return trial.run(ReferenceKernels("cpu"), cpu)
 
 
 def find_faults(trials: Sequence[Trial], kernels: Kernels, device: jax.Device) -> Iterator[tuple[Trial, str | None]]:

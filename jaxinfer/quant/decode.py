@@ -36,7 +36,7 @@ class Source(Protocol):
         ...
 
     def expand(self, rows: Array, count: int, part: Part) -> Array:
-        """Row `r * count + i` of the result is `part(rows[r], i)`. XLA and Triton each want this built their own way."""
+        """Row `r * count + i` of the result is `part(rows[r], i)`. XLA and Triton each build it their own way."""
         ...
 
 

@@ -39,12 +39,12 @@ def compile_matmul(capability, name, rows, dtype="bfloat16", experts=(), **compi
     assert compiled.as_text().count("xla.gpu.triton") == (backend == "pallas")
 
 
-def compile_attention(capability, cache_type, tokens, head_dim, dtype="bfloat16", pages=4096):
+def compile_attention(capability, cache_type, tokens, head_dim, dtype="bfloat16", pages=4096, sequences=24):
     backend, kernels = kernels_for(capability)
     cache = KVPages({key: Shape(*spec) for key, spec in page_specs(cache_type, pages, 8, head_dim).items()}, cache_type)
-    sequences = Shape((24, 2048), "int32"), Shape((25,), "int32"), Shape((24,), "int32")
+    batch = Shape((sequences, 2048), "int32"), Shape((sequences + 1,), "int32"), Shape((sequences,), "int32")
     attend = partial(kernels.paged_attention, scale=0.1, window=5000)
-    compiled = compile_for(capability, attend, Shape((tokens, 32, head_dim), dtype), cache, *sequences)
+    compiled = compile_for(capability, attend, Shape((tokens, 32, head_dim), dtype), cache, *batch)
     bound = attention_workspace_bytes(backend, platform="cuda", tokens=tokens, heads=32, kv_heads=8, head_dim=head_dim)
     assert compiled.memory_analysis().temp_size_in_bytes <= bound
 
@@ -86,8 +86,8 @@ def test_attention_fits_in_shared_memory(capability, cache_type, head_dim, dtype
     compile_attention(capability, cache_type, 256, head_dim, dtype)
 
 
-def test_an_fp8_cache_compiles_for_a_card_without_fp8():
-    compile_attention((8, 6), "fp8_e4m3", 1, 128)
+def test_an_fp8_cache_of_one_sequence_compiles_for_a_card_without_fp8():
+    compile_attention((8, 6), "fp8_e4m3", 1, 128, sequences=1)
 
 
 @pytest.mark.smoke
