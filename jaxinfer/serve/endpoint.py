@@ -56,11 +56,10 @@ class Endpoint:
     async def _answer(self, exchange: Exchange, reply: "_Reply") -> None:
         if error := self._service.unavailable:
             raise EngineError(str(error))
-        body = [await read_body(reply.request, exchange.reserve_body)]
+        body = await read_body(reply.request, exchange.reserve_body)
 
         async def respond() -> None:
-            # Popped, and never named, so that neither form of the request outlives the handler's need of it.
-            result = await self._handler(exchange, await exchange.in_thread(parse_body, body.pop(), self._shape))
+            result = await self._handler(exchange, await exchange.in_thread(parse_body, body, self._shape))
             if isinstance(result, EventStream):
                 await reply.stream(result)
             else:

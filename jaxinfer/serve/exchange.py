@@ -38,9 +38,10 @@ class Exchange(contextlib.ExitStack):
         self._lengths: defaultdict[int, Counter[int]] = defaultdict(Counter)  # by prompt, then by choice
         self._body_bytes = 0
         self._threads = service.small_work
-        self.callback(self._release_body)
+        self.callback(lambda: service.large_bodies.give_back(self._body_bytes))
 
     def reserve_body(self, size: int) -> None:
+        """Held to the end, since the parsed request is."""
         if size > limits.LARGE_BODY_BYTES:
             self.service.large_bodies.take(size - self._body_bytes)
             self._body_bytes, self._threads = size, self.service.large_work
@@ -57,7 +58,6 @@ class Exchange(contextlib.ExitStack):
         if params.prompt_logprobs is not None:
             self._check_prompt_scores(self.usage.prompt_tokens * params.n * (params.prompt_logprobs + 1))
         self._hold(self.service.prompt_tokens, self.usage.prompt_tokens)
-        self._release_body()
         for token_ids in prompts:
             stream = await self.service.llm.submit({"prompt_token_ids": token_ids}, params)
             self.callback(stream.abort)
@@ -112,7 +112,3 @@ class Exchange(contextlib.ExitStack):
     def _hold(self, quota: Quota, amount: int) -> None:
         quota.take(amount)
         self.callback(quota.give_back, amount)
-
-    def _release_body(self) -> None:
-        self.service.large_bodies.give_back(self._body_bytes)
-        self._body_bytes = 0

@@ -19,6 +19,9 @@ MAX_GRAMMAR_CHARS = 256 << 10
 
 # With free whitespace a model can pad its JSON until it runs out of tokens.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Otherwise required text must be spelled as the tokenizer would spell it, which fails where that is with a token that
+# llguidance counts as special (`<think>`), or where the tokenizer normalizes it.
+_ANY_SPELLING = '%llguidance {"no_forcing": true}\n'
 
 
 class Grammar:
@@ -69,7 +72,7 @@ class GrammarCompiler:
         """`spec` is a JSON schema (or its text), a regex, a list of strings, or a Lark or GBNF grammar."""
         import llguidance
 
-        source = llguidance.LLMatcher.grammar_from_lark(to_lark(kind, spec))
+        source = llguidance.LLMatcher.grammar_from_lark(_ANY_SPELLING + to_lark(kind, spec))
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = llguidance.LLMatcher(self.prepare(), source, log_level=0, limits=limits)
         grammar = Grammar(matcher, mask_words=-(-self._vocab_rows // 32))

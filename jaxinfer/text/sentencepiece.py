@@ -33,6 +33,7 @@ def backend_from_pieces(
     """It adds no BOS; see `wrap_in_special_tokens`."""
     unknown_id = next((id_ for id_, kind in enumerate(types) if kind == PieceType.UNKNOWN), None)
     byte_fallback = any(kind == PieceType.BYTE for kind in types)
+    model: models.Model
     if unigram:
         model = models.Unigram(list(zip(pieces, map(float, scores), strict=True)), unknown_id, byte_fallback)
     else:
@@ -64,13 +65,15 @@ def backend_from_proto(
     serialized: bytes, *, add_prefix_space: bool | None = None, space_after_special_tokens: bool = True
 ) -> tokenizers.Tokenizer:
     """From the contents of a `tokenizer.model`."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
 
     proto = ModelProto.FromString(serialized)
     if not proto.pieces or proto.trainer_spec.model_type not in (TrainerSpec.BPE, TrainerSpec.UNIGRAM):
         raise ValueError("it holds no BPE or unigram vocabulary")
     spec = proto.normalizer_spec
-    cleanup = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    cleanup: list[normalizers.Normalizer] = []
+    if spec.precompiled_charsmap:
+        cleanup.append(normalizers.Precompiled(spec.precompiled_charsmap))
     if spec.remove_extra_whitespaces:
         cleanup += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Replace(Regex(r"\A | \z"), "")]
     return backend_from_pieces(

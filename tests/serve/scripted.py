@@ -94,6 +94,7 @@ class ScriptedStream:
         detokenizer = Detokenizer(tokenizer, skip_special_tokens=self.params.skip_special_tokens)
         times = RequestMetrics(time.monotonic(), time.monotonic())
         for token_id in token_ids:
+            await asyncio.sleep(0)
             is_end = token_id == tokenizer.eos_token_id
             while is_end and not self.is_released:
                 await asyncio.sleep(0.01)

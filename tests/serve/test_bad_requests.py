@@ -115,6 +115,17 @@ def test_full_queue_gets_429_until_there_is_room(start, monkeypatch):
     assert server.chat()["choices"][0]["message"]["content"] == "a"
 
 
+def test_too_many_large_requests_get_429_while_small_ones_pass(start, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_LARGE_BODIES_BYTES", 150_000)
+    server, large = start(), {"messages": HI, "padding": "x" * 100_000}
+    server.llm.say("a", then_wait=True)
+    with server.stream(CHAT, **large):
+        server.llm.say("a")
+        assert "large requests" in error_of(server.http.post(CHAT, json=large), 429)
+        assert server.chat()["choices"]
+    wait_until(lambda: server.service.large_bodies.used == 0)
+
+
 def test_template_that_raises_gives_400_with_its_message(start):
     server = start(byte_tokenizer("{{ raise_exception('Roles must alternate') }}"))
     assert "Roles must alternate" in error_of(server.http.post(CHAT, json=VALID[CHAT]))

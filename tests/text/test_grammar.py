@@ -43,6 +43,7 @@ def test_any_allowed_tokens_give_json_that_validates(tokenizer):
         ("choice", ["yes", 'say "no"', "yes!", "😀"], 'yes!?|say "no"|😀'),
         ("grammar", 'root ::= "a" ("b" | "c")', "a[bc]"),
         ("grammar", 'start: "x" /[12]/', "x[12]"),
+        ("grammar", '%llguidance {}\nstart: "x"', "x"),
         ("json", '{"type": "boolean"}', "true|false"),
     ],
 )
@@ -54,6 +55,11 @@ def test_each_kind_of_constraint_is_followed(kind, spec, pattern):
 def test_choice_that_begins_another_leaves_both_open():
     grammar = compile_grammar("choice", ["yes", "yes!"])
     assert accepts(grammar, BYTES, "yes") and accepts(grammar, BYTES, "yes!") and not accepts(grammar, BYTES, "ye")
+
+
+def test_text_that_is_also_an_added_token_can_be_required():
+    tokenizer = byte_tokenizer(added=["<think>"])
+    assert write_at_random(compile_grammar("choice", ["a<think>b"], tokenizer), tokenizer, 0) == "a<think>b"
 
 
 def test_rows_without_a_token_are_never_allowed():

@@ -25,7 +25,7 @@ async def count_tokens(exchange: Exchange, request: CountTokensRequest) -> Json:
 async def create_message(exchange: Exchange, request: MessagesRequest) -> Json | EventStream:
     conversation, params = await exchange.in_thread(lambda: (request.conversation(), request.params()))
     [parser] = await start_turn(exchange, conversation, params)
-    message = {
+    message: Json = {
         "id": f"msg_{secrets.token_hex(12)}",
         "type": "message",
         "role": "assistant",
@@ -64,6 +64,7 @@ class _BlockEvents:
         self._open: type | None = None
 
     def add(self, piece: Piece) -> Iterator[Json]:
+        empty: Json
         if isinstance(piece, ToolCall):
             empty, delta = {"input": {}}, {"type": "input_json_delta", "partial_json": piece.arguments_json}
         elif isinstance(piece, Reasoning):

@@ -100,7 +100,7 @@ def closed(schema: Mapping[str, Any]) -> dict[str, Any]:
 def _call_from_object(item: Any, name_key: str) -> ToolCall:
     if not isinstance(item, dict) or not isinstance(item.get(name_key), str) or not item[name_key]:
         raise ValueError("a call needs a name")
-    arguments = next((item[key] for key in ("arguments", "parameters") if item.get(key) is not None), {})
+    arguments: Any = next((item[key] for key in ("arguments", "parameters") if item.get(key) is not None), {})
     if isinstance(arguments, str):
         arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
