@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING
 
+from jaxinfer.errors import CheckpointError
 from jaxinfer.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 
 def open_model(model: str, options: EngineOptions) -> "Checkpoint":
     """Its tokenizer is read once, though both the command and the engine ask for it."""
-    from jaxinfer.errors import CheckpointError
     from jaxinfer.formats.open import open_checkpoint
 
     checkpoint = open_checkpoint(model, options)

@@ -58,11 +58,8 @@ def notes_for(asked: EngineOptions, solution: Solution, suggestions: Sequence[Su
         yield f"{format_bytes(usage.host.weights_bytes)} of weights are on the host: {_parts_in(solution, 'host')}."
     if usage.disk_bytes and not solution.slow_bytes:
         yield "The embedding stays on disk, from where a token reads only its own row."
-    if lighter := [each for each in suggestions if each.slow_bytes < solution.slow_bytes]:
-        effects = (
-            f"{each} would offload {format_bytes(each.slow_bytes) if each.slow_bytes else 'none'}" for each in lighter
-        )
-        yield f"Offloaded weights cost speed: {'; '.join(effects)}."
+    if lighter := [_offload_effect(each) for each in suggestions if each.slow_bytes < solution.slow_bytes]:
+        yield f"Offloaded weights cost speed: {'; '.join(lighter)}."
     if (tokens := solution.setup.context_tokens) < (wanted_tokens := wanted_context(problem)):
         whose = "job's" if problem.job and problem.job.prompt_tokens else "model's"
         effects = (_context_effect(each, solution) for each in suggestions if each.max_model_len > tokens)
@@ -107,9 +104,15 @@ def _with_weights(weights_bytes: int, elsewhere: str) -> str:
     return f"and room to work in, even with every weight on {elsewhere}"
 
 
+def _offload_effect(suggestion: Suggestion) -> str:
+    if suggestion.slow_bytes:
+        return f"{suggestion} would offload {format_bytes(suggestion.offloaded_bytes)}"
+    return f"{suggestion} would offload no layer"
+
+
 def _context_effect(suggestion: Suggestion, solution: Solution) -> str:
     if suggestion.slow_bytes > solution.slow_bytes:
-        return f"{suggestion} would fit by offloading {format_bytes(suggestion.slow_bytes)} of weights"
+        return f"{suggestion} would fit by offloading {format_bytes(suggestion.offloaded_bytes)} of weights"
     if suggestion.flags[0] == "--max-model-len":
         return f"{suggestion} would fit too"
     return f"{suggestion} would give {suggestion.max_model_len}"

@@ -20,6 +20,8 @@ _MOST_LOADING_THREADS = 8
 # A token's log-probabilities, as the engine's objects and then as JSON.
 _BYTES_PER_SCORED_TOKEN = 3 * KIB
 _WAITING_CONTEXTS = 2
+# A pool of millions of tokens, all of them echoed with log-probabilities at once, is not planned for.
+_MOST_SCORED_TOKENS = 2**18
 # Estimates, not measured: the driver, cuBLAS and NCCL as mapped into the process.
 _CUDA_BYTES = GIB
 _BYTES_PER_GPU = 192 * MIB
@@ -36,7 +38,7 @@ def process_bytes(problem: Problem, setup: Setup) -> int:
     total += _BYTES_PER_BUCKET_AND_GROUP * len(step.token_buckets) * further_groups
 
     if problem.job is None:
-        scored_tokens = setup.pool_tokens + _WAITING_CONTEXTS * setup.context_tokens
+        scored_tokens = min(setup.pool_tokens + _WAITING_CONTEXTS * setup.context_tokens, _MOST_SCORED_TOKENS)
         total += _SERVER_BYTES + _BYTES_PER_SCORED_TOKEN * scored_tokens
     if problem.target.platform == "cuda":
         shards = setup.tensor_parallel_size

@@ -1,6 +1,7 @@
 """Finds the best setup that fits, giving up the cheapest thing first."""
 
 from dataclasses import dataclass, replace
+from itertools import product
 
 from jaxinfer.models.parts import PartKind
 from jaxinfer.planner.memory import FEED_FORWARDS, device_workspace_bytes
@@ -47,13 +48,13 @@ def best_attempt(problem: Problem) -> Attempt:
     target = problem.target
     if target.lone_device and (attempt := _concede(problem, target.lone_device, _Concession())).usage.fits:
         return attempt
-    for concession in _concessions(problem):
-        for groups in target.arrangements:
-            if _is_hopeless(problem, groups, concession):
-                continue
-            if (attempt := _concede(problem, groups, concession)).usage.fits:
-                return _with_largest_context(problem, attempt, concession)
-    return _concede(problem, target.arrangements[0], concession)
+    concessions = _concessions(problem)
+    for concession, groups in (*product(concessions, target.arrangements), *product(concessions, target.last_resorts)):
+        if _is_hopeless(problem, groups, concession):
+            continue
+        if (attempt := _concede(problem, groups, concession)).usage.fits:
+            return _with_largest_context(problem, attempt, concession)
+    return _concede(problem, target.arrangements[0], concessions[-1])
 
 
 def wanted_context(problem: Problem) -> int:
@@ -141,7 +142,8 @@ def _first_fit(problem: Problem, setup: Setup, concession: _Concession) -> Attem
     ):
         # Feed-forwards that are always computed on the host need no room to be streamed into.
         steps.append(replace(setup.step, host_compute_tokens=setup.step.tokens))
-    cuts = dict.fromkeys(assign_groups(problem, setup, weightless) for weightless in {(): 0, concession.to_host: 0})
+    # A pipeline is cut by all that it holds or, failing that, by what cannot leave the devices.
+    cuts = dict.fromkeys(assign_groups(problem, setup, weightless) for weightless in ((), concession.to_host))
     for step in steps:
         for groups in cuts:
             attempt = place(problem, replace(setup, step=step), groups, concession.to_host, to_disk=concession.to_disk)

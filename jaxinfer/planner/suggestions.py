@@ -19,6 +19,7 @@ _WORTHWHILE = 1.1
 class Suggestion:
     flags: tuple[str, ...]
     max_model_len: int
+    offloaded_bytes: int
     slow_bytes: int
 
     def __str__(self) -> str:
@@ -116,7 +117,7 @@ def _checked(solver: Solver, options: EngineOptions, change: Change) -> Suggesti
     if solution is None:
         return None
     flags = tuple(word for name, value in change.items() for word in (flag(name), value))
-    return Suggestion(flags, solution.setup.context_tokens, solution.slow_bytes)
+    return Suggestion(flags, solution.setup.context_tokens, solution.usage.offloaded_bytes, solution.slow_bytes)
 
 
 def _solved(solver: Solver, options: EngineOptions) -> Solution | None:

@@ -38,7 +38,9 @@ Groups = tuple[tuple[Device, ...], ...]
 class Target:
     platform: Literal["cpu", "cuda"]
     arrangements: tuple[Groups, ...]
-    """Best first."""
+    """Best first. Each is tried before anything more is given up."""
+    last_resorts: tuple[Groups, ...]
+    """Tried only if no arrangement fits at all."""
     lone_device: Groups | None
     """The one device that is preferred to any arrangement if the whole model fits on it."""
     host_budget_bytes: int
@@ -58,16 +60,23 @@ def resolve_target(hardware: Hardware, options: EngineOptions, layer_count: int)
         raise UsageError(f"-pp {stages} asks for more stages than the model's {layer_count} layers.")
     host_budget_bytes = options.host_memory or hardware.host.available_bytes
     devices = _gpus(hardware, options) if hardware.gpus else _cpu_devices(hardware, options, host_budget_bytes)
+    last_resorts: list[Groups] = []
     if options.nnodes > 1:
         arrangements = [_across_hosts(devices, options)]
+    elif options.tensor_parallel_size or options.pipeline_parallel_size:
+        arrangements = _as_asked(devices, options, layer_count)
     else:
-        arrangements = _arrangements(devices, options, layer_count)
+        # Fewer stages leave out the smallest devices, which may be too full to be of use.
+        pipelines = [_grouped(devices, 1, stages) for stages in range(min(len(devices), layer_count), 0, -1)]
+        shared = [_grouped(devices, len(devices), 1)]
+        arrangements, last_resorts = (shared, pipelines) if _are_equal(devices) else (pipelines, shared)
     sized_by_user = (
         options.tensor_parallel_size or options.pipeline_parallel_size or len(options.device_memory or ()) > 1
     )
     return Target(
         platform="cuda" if hardware.gpus else "cpu",
         arrangements=tuple(dict.fromkeys(arrangements)),
+        last_resorts=tuple(groups for groups in last_resorts if groups not in arrangements),
         lone_device=None if sized_by_user or options.nnodes > 1 else _grouped(devices, 1, 1),
         host_budget_bytes=host_budget_bytes,
         devices_are_host=not (hardware.gpus or options.device_memory or options.cpu_offload_gb),
@@ -96,22 +105,15 @@ def _cpu_devices(hardware: Hardware, options: EngineOptions, host_budget_bytes: 
     return [Device(index, name, budgets[index % len(budgets)]) for index in range(count)]
 
 
-def _arrangements(devices: list[Device], options: EngineOptions, layer_count: int) -> list[Groups]:
+def _as_asked(devices: list[Device], options: EngineOptions, layer_count: int) -> list[Groups]:
     tensor, pipeline, count = options.tensor_parallel_size, options.pipeline_parallel_size, len(devices)
     if (asked := (tensor or 1) * (pipeline or 1)) > count:
         flags = " ".join(f"{flag} {size}" for flag, size in (("-tp", tensor), ("-pp", pipeline)) if size)
         raise UsageError(f"{flags} needs {asked} devices, and the number here is {count}.")
 
-    if tensor and pipeline:
-        sizes = [(tensor, pipeline)]
-    elif tensor or pipeline:
-        sizes = [(tensor or count // asked, pipeline or min(count // asked, layer_count)), (tensor or 1, pipeline or 1)]
-        if len(options.device_memory or ()) <= 1:  # Devices that nobody named are used only when needed.
-            sizes.reverse()
-    else:
-        # Fewer stages leave out the smallest devices, which may be too full to be of use.
-        pipelines = [(1, stages) for stages in range(min(count, layer_count), 0, -1)]
-        sizes = [(count, 1), *pipelines] if _are_equal(devices) else [*pipelines, (count, 1)]
+    sizes = [(tensor or 1, pipeline or 1), (tensor or count // asked, pipeline or min(count // asked, layer_count))]
+    if len(options.device_memory or ()) > 1:  # Devices that were named are used, needed or not.
+        sizes.reverse()
     return [_grouped(devices, *size) for size in sizes]
 
 

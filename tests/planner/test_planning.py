@@ -37,6 +37,10 @@ def test_equal_cards_share_each_layer_before_any_context_is_given_up():
     assert (plan.layout.device_groups, plan.max_model_len) == (((0, 1),), 131072)
 
 
+def test_equal_cards_give_up_the_embedding_sooner_than_form_a_pipeline():
+    assert planned("llama-3-70b", machine("2x3090"), quantization="int4").layout.device_groups == ((0, 1),)
+
+
 def test_unequal_cards_form_a_pipeline_and_are_filled_in_proportion():
     plan = planned("qwen3-8b", machine("3090,3060"))
     large, small = plan.usage.devices
