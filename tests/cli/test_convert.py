@@ -1,5 +1,3 @@
-import logging
-
 import numpy as np
 import pytest
 
@@ -11,13 +9,6 @@ from jaxinfer.options import EngineOptions
 from tests.formats.converted.in_memory import assert_same_arrays
 from tests.formats.gguf.fixtures import ARCHITECTURES, logprobs_of, quantized_fixture
 from tests.tiny import write_tiny_model
-
-
-@pytest.fixture(autouse=True)
-def unchanged_logging(monkeypatch):
-    """`main` takes the package's logger for itself."""
-    for setting in ("handlers", "propagate", "level"):
-        monkeypatch.setattr(logger := logging.getLogger("jaxinfer"), setting, getattr(logger, setting))
 
 
 @pytest.fixture
