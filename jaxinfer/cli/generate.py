@@ -50,7 +50,8 @@ def run(invocation: Invocation) -> int | None:
 
         return run_batch(invocation, asked.input, asked.output, params, as_chat=asked.chat)
     prompt = read_text_file("-", "--prompt", _MOST_PROMPT_BYTES) if asked.prompt == "-" else asked.prompt or ""
-    return _stream_one(invocation, prompt, params, as_chat=asked.chat)
+    _stream_one(invocation, prompt, params, as_chat=asked.chat)
+    return None
 
 
 def _stream_one(invocation: Invocation, prompt: str, params: "SamplingParams", *, as_chat: bool) -> None:

@@ -25,6 +25,10 @@ COMMANDS = {
     "check-gpu": "Test the kernels on this machine's GPU, then time them. Downloads nothing.",
 }
 _CLOSED_PIPE_STATUS = 141
+_OUT_OF_MEMORY = (
+    "Memory that the plan counted on is not there; another program may have taken it. "
+    "Start again, or lower --gpu-memory-utilization or --host-memory."
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -40,8 +44,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # The reader has had enough. Python would complain again as it flushes on the way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _CLOSED_PIPE_STATUS
-    except MemoryError:
-        return _fail("The system ran out of memory. Set --host-memory lower.", DoesNotFitError.exit_status)
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return _fail(_OUT_OF_MEMORY, DoesNotFitError.exit_status)
     except OSError as error:
         return _fail(str(error), JaxinferError.exit_status)
     return status

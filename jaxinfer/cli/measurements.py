@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from jaxinfer.native import meters
 from jaxinfer.planner.result import Plan
 from jaxinfer.runtime.sampler import Sampler
 from jaxinfer.runtime.step import Readout
-from jaxinfer.units import GIB
+from jaxinfer.units import GIB, KIB
 
 PERPLEXITY_WINDOW_TOKENS = 512
 SHORT_PROMPT_TOKENS = 4
@@ -88,11 +89,14 @@ def measure_bandwidth(plan: Plan) -> dict[str, Any]:
 
 
 def peak_resident_bytes() -> int:
+    if sys.platform == "linux":  # There, `getrusage` also counts what the parent held when it started this process.
+        status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+        return int(status["VmHWM"].split()[0]) * KIB
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _generate(llm: LLM, streams: int, prompt_tokens: int, max_tokens: int) -> float:

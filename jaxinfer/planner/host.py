@@ -9,6 +9,7 @@ from tempfile import gettempdir
 
 import psutil
 
+from jaxinfer.native.threads import thread_count
 from jaxinfer.units import MIB
 
 # What the process holds already is part of its plan, as far as the plan counts it: the interpreter and its imports.
@@ -32,10 +33,9 @@ def measure_host(root: Path = Path("/")) -> Host:
     for limit_bytes, used_bytes in _cgroup_limits(root):
         total_bytes = min(total_bytes, limit_bytes)
         available_bytes = min(available_bytes, limit_bytes - max(0, used_bytes - own_bytes))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Weights that an earlier run packed are used again, so their room counts as free.
     disk_bytes = free_disk_bytes(cache_folder()) + _folder_bytes(cache_folder() / "weights")
-    return Host(total_bytes, max(0, min(available_bytes, total_bytes)), cores, disk_bytes)
+    return Host(total_bytes, max(0, min(available_bytes, total_bytes)), thread_count(), disk_bytes)
 
 
 def cache_folder() -> Path:
@@ -63,6 +63,7 @@ def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
     """The limit and the unreclaimable use of each cgroup from the process's own up. Nothing where there are none."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
+        limits: tuple[str, ...]
         if not controllers:
             mount, limits, usage, prefix = "", ("memory.max", "memory.high"), "memory.current", ""
         elif "memory" in controllers.split(","):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from jaxinfer.errors import JaxinferError
 from jaxinfer.options import EngineOptions, flag
@@ -108,7 +109,8 @@ def _larger_devices(refused: Solution) -> Change:
 def _lifted(solver: Solver, options: EngineOptions, names: list[str], besides: Change | None = None) -> Change:
     """What the planner would choose for these options if they were left to it."""
     besides = besides or {}
-    solution = _solved(solver, replace(options.updated(**besides), **dict.fromkeys(names))) if names else None
+    unset: dict[str, Any] = dict.fromkeys(names)
+    solution = _solved(solver, replace(options.updated(**besides), **unset)) if names else None
     return besides | {name: str(_CHOSEN[name](solution)) for name in names} if solution else {}
 
 
