@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 
 from jaxinfer.errors import UsageError
+from jaxinfer.native.calls import RECORD_VERSION
 from jaxinfer.native.threads import thread_count
 
 FILE_NAME = "libjaxinfer_kernels.so"
@@ -86,6 +87,8 @@ def _open() -> ctypes.CDLL | str:
         )
     try:
         library = ctypes.CDLL(str(path.absolute()))
+        if library.jaxinfer_record_version() != RECORD_VERSION:
+            return f"The native CPU kernels in {path} belong to another version. {_COST} Reinstall jaxinfer."
         library.jaxinfer_supported_instruction_set.restype = ctypes.c_char_p
         library.jaxinfer_matmul_nanoseconds.restype = ctypes.c_int64
         library.jaxinfer_attention_nanoseconds.restype = ctypes.c_int64

@@ -54,6 +54,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_paged_attention, handle_attention, bindin
 
 extern "C" {
 
+int jaxinfer_record_version() { return kRecordVersion; }
 const char* jaxinfer_supported_instruction_set(int rank) { return supported_instruction_set(rank); }
 bool jaxinfer_use_instruction_set(const char* name) { return use_instruction_set(name); }
 void jaxinfer_set_thread_count(int threads) { set_thread_count(threads); }

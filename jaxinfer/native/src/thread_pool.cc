@@ -21,8 +21,9 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using std::chrono::microseconds;
 
-constexpr microseconds kSpinTime{100};   // After this a waiting thread offers its core to others,
-constexpr microseconds kWatchTime{500};  // and after this it sleeps.
+constexpr microseconds kSpinTime{100};          // After this a waiting thread offers its core to others.
+constexpr microseconds kHelperWatchTime{3000};  // Spans the Python between two steps.
+constexpr microseconds kCallerWatchTime{500};   // A longer wait means that a helper has lost its core.
 constexpr microseconds kNapTime{50};
 constexpr int kMaxLoops = 32;  // At once: each virtual device is a caller.
 
@@ -45,9 +46,9 @@ void flush_denormals() {
 #endif
 }
 
-// Returns false if `ready` did not come true within kWatchTime.
+// Returns false if `ready` did not come true in time.
 template <class Ready>
-bool watch(const Ready& ready) {
+bool watch(const Ready& ready, microseconds limit) {
   if (ready()) return true;
   const Clock::time_point start = Clock::now();
   for (;;) {
@@ -56,7 +57,7 @@ bool watch(const Ready& ready) {
       relax();
     }
     const Clock::duration waited = Clock::now() - start;
-    if (waited > kWatchTime) return false;
+    if (waited > limit) return false;
     if (waited > kSpinTime) std::this_thread::yield();
   }
 }
@@ -105,7 +106,7 @@ class Pool {
     wake_two();
     loop->work();
     const auto finished = [&] { return loop->unfinished == 0; };
-    if (!watch(finished)) {
+    if (!watch(finished, kCallerWatchTime)) {
       while (!finished()) std::this_thread::sleep_for(kNapTime);
     }
     loop->has_caller = false;
@@ -159,7 +160,7 @@ class Pool {
     for (;;) {
       Loop* loop = nullptr;
       const auto has_work = [&] { return (loop = find_work(helper)) != nullptr; };
-      if (!watch(has_work)) {
+      if (!watch(has_work, kHelperWatchTime)) {
         std::unique_lock<std::mutex> lock(mutex_);
         ++sleepers_;
         if (!has_work()) wake_.wait(lock);

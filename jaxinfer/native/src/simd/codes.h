@@ -16,7 +16,9 @@ constexpr int kSignedZero = 128;
 template <int kCodeBits>
 struct Planes {
   static constexpr int kBits = kCodeBits;
+  static constexpr bool kIsReadInOrder = (kBits & (kBits - 1)) == 0;  // Several planes are read side by side.
   const uint32_t* words;
+  bool prefetches;
 
   ALWAYS_INLINE Words quad(int block, int quad, int output) const {
     const uint32_t* rows = words + block * kBits * kTileOutputs + output;
@@ -27,7 +29,7 @@ struct Planes {
       const int width = 8 >> level, fields = 1 << level;
       if (!(kBits & width)) continue;
       const uint32_t* row = rows + (bits_done + quad / fields) * kTileOutputs;
-      if (quad % fields == 0 && output % kLineWords == 0) prefetch(row, kAheadBytes);
+      if (quad % fields == 0 && output % kLineWords == 0 && (prefetches || !kIsReadInOrder)) prefetch(row, kAheadBytes);
       const Words word = load<Words>(row);
       const int shift = width * (quad % fields) - bits_done;
       codes |= (shift >= 0 ? word >> shift : word << -shift) & (((1u << width) - 1) * kEachByte << bits_done);
@@ -55,7 +57,7 @@ struct TableBytes {
   Words table;
 
   ALWAYS_INLINE explicit TableBytes(const Panel& panel)
-      : indexes{panel.codes<uint32_t>()}, table(load_byte_table(panel.array<char>(kCodebookBytes))) {}
+      : indexes{panel.codes<uint32_t>(), panel.prefetches}, table(load_byte_table(panel.array<char>(kCodebookBytes))) {}
 
   ALWAYS_INLINE Words quad(int block, int quad, int output) const {
     return look_up_16_bytes(table, indexes.quad(block, quad, output));
@@ -63,13 +65,13 @@ struct TableBytes {
 };
 
 template <class Body>
-ALWAYS_INLINE void with_planes(int bits, const uint32_t* words, const Body& body) {
-  if (bits == 2) body(Planes<2>{words});
-  if (bits == 3) body(Planes<3>{words});
-  if (bits == 4) body(Planes<4>{words});
-  if (bits == 5) body(Planes<5>{words});
-  if (bits == 6) body(Planes<6>{words});
-  if (bits == 8) body(Planes<8>{words});
+ALWAYS_INLINE void with_planes(const Panel& panel, int bits, const uint32_t* words, const Body& body) {
+  if (bits == 2) body(Planes<2>{words, panel.prefetches});
+  if (bits == 3) body(Planes<3>{words, panel.prefetches});
+  if (bits == 4) body(Planes<4>{words, panel.prefetches});
+  if (bits == 5) body(Planes<5>{words, panel.prefetches});
+  if (bits == 6) body(Planes<6>{words, panel.prefetches});
+  if (bits == 8) body(Planes<8>{words, panel.prefetches});
 }
 
 template <class Codes>
@@ -91,7 +93,7 @@ inline void unpack_mixed(const Panel& panel, uint32_t* quads) {
   for (int block = panel.first_block; block < panel.first_block + panel.blocks; ++block) {
     const int bits = panel.array<int32_t>(kBlockBits)[block];
     const uint32_t* words = panel.row<uint32_t>(kCodes, panel.array<int32_t>(kBlockStarts)[block]);
-    with_planes(bits, words,
+    with_planes(panel, bits, words,
                 [&](auto planes) { unpack(planes, 1, (kSignedZero - (1 << bits) / 2) * kEachByte, quads); });
     quads += kBlockQuads * kTileOutputs;
   }
@@ -141,7 +143,8 @@ inline const uint32_t* unpack_panel(const Panel& panel, uint32_t* buffer) {
   } else if (weight.bits == 8) {
     return panel.codes<uint32_t>();
   } else {
-    with_planes(weight.bits, panel.codes<uint32_t>(), [&](auto planes) { unpack(planes, panel.blocks, 0, buffer); });
+    with_planes(panel, weight.bits, panel.codes<uint32_t>(),
+                [&](auto planes) { unpack(planes, panel.blocks, 0, buffer); });
   }
   return buffer;
 }

@@ -21,13 +21,14 @@ struct FloatProduct {
   const void* vectors;
   int vectors_stride;
   int steps;
-  int64_t ahead_bytes = kAheadBytes;  // From each of `vectors` to what is fetched meanwhile, if they are in memory.
+  int64_t ahead_bytes = 0;  // From each of `vectors` to what is fetched meanwhile, if anything.
 };
 
 enum Source { kInCache, kInMemory };
 
 template <Storage kStorage, Source kSource, int kRows, int kVectors>
 NEVER_INLINE void add_strip(const FloatProduct& product, int first_row, int column) {
+  constexpr int kStripBytes = kVectors * kLanes * bytes_of(kStorage);
   const int64_t row_stride = product.scalars_row_stride, step_stride = product.scalars_step_stride;
   const int64_t sums_stride = product.sums_stride, vectors_bytes = product.vectors_stride * bytes_of(kStorage);
   float* const corner = product.sums + first_row * sums_stride + column;
@@ -43,10 +44,9 @@ NEVER_INLINE void add_strip(const FloatProduct& product, int first_row, int colu
   }
   int steps = product.steps;
   do {
-    if constexpr (kSource == kInMemory) {
+    if (kSource == kInMemory && ahead_bytes) {
       UNROLL
-      for (int at = 0; at < kVectors * kLanes * bytes_of(kStorage); at += kCacheLineBytes)
-        prefetch(vectors, ahead_bytes + at);
+      for (int at = 0; at < kStripBytes; at += kCacheLineBytes) prefetch(vectors, ahead_bytes + at);
     }
     Floats loaded[kVectors];
     UNROLL

@@ -9,7 +9,7 @@ static uint32_t read_memory(const char* data, int64_t bytes, int streams) {
   Words sum{};
   for (int64_t offset = 0; offset < stream_bytes; offset += kCacheLineBytes) {
     for (const char* line = data + offset; line < data + bytes; line += stream_bytes) {
-      prefetch(line, kAheadBytes);
+      __builtin_prefetch(line + kAheadBytes);  // With nothing else in the first-level cache, that is the faster target.
       sum += load<Words>(line);
     }
   }

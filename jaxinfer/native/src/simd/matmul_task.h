@@ -19,7 +19,7 @@ inline void add_integer_panel(const Panel& panel, const IntegerRun* runs, int ro
   IntegerProduct product{sums, runs, &scales, panel.blocks, zero_code(weight), {}};
   const auto add = [&](const auto& codes) { add_integer_product(codes, product, rows, span); };
   if (rows <= kMaxRowsDecodedInRegisters && weight.kind == Kind::kAffine) {
-    with_planes(weight.bits, panel.codes<uint32_t>(), add);
+    with_planes(panel, weight.bits, panel.codes<uint32_t>(), add);
   } else if (rows <= kMaxRowsDecodedInRegisters && weight.kind == Kind::kTable) {
     add(TableBytes(panel));
   } else {
@@ -82,6 +82,7 @@ inline void add_float_panel(const Panel& panel, const FloatRun* runs, int rows, 
       const char* stored = panel.codes<char>();
       if (kType == Storage::kFloat32 || rows <= kMaxRowsWidenedInRegisters) {
         product.vectors = stored;
+        product.ahead_bytes = panel.prefetches ? kAheadBytes : 0;
         return add_product<kType, kInMemory>(product, rows, kTileOutputs);
       }
       for (int at = 0; at < inputs * kTileOutputs; at += kLanes) {
@@ -108,9 +109,10 @@ inline void multiply(const MatmulTask& task, const Activations& activations) {
 
   const Weight& weight = *task.weight;
   const int panel_blocks = weight.in_integers ? kIntegerPanelBlocks : kFloatPanelBlocks;
+  const bool prefetches = task.rows > 2 || !streams_best_unaided();
   int64_t run = task.first_row;
   for (int block = 0; block < activations.blocks; block += panel_blocks, run += activations.rows) {
-    const Panel panel{weight, task.expert, task.tile, block, min(panel_blocks, activations.blocks - block)};
+    const Panel panel{weight, task.expert, task.tile, block, min(panel_blocks, activations.blocks - block), prefetches};
     if (weight.in_integers) {
       add_integer_panel(panel, activations.integers + run, task.rows, sums);
     } else {

@@ -5,6 +5,8 @@
 
 namespace jaxinfer::JAXINFER_ISA {
 
+ALWAYS_INLINE bool streams_best_unaided() { return false; }
+
 ALWAYS_INLINE Halves load_int8_as_halves(const void* source) {
   return Halves(vget_low_s16(vmovl_s8(int8x8_t(vdup_n_u32(load<uint32_t>(source))))));
 }

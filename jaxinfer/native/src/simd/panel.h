@@ -11,7 +11,7 @@ struct Prefetcher {
   int lines_per_step = 0;
 
   ALWAYS_INLINE void step() {
-    for (int line = 0; line < lines_per_step; ++line, next += kCacheLineBytes) __builtin_prefetch(next, 0, 2);
+    for (int line = 0; line < lines_per_step; ++line, next += kCacheLineBytes) prefetch(next, 0);
   }
 };
 
@@ -21,6 +21,7 @@ struct Panel {
   int tile;
   int first_block;
   int blocks;
+  bool prefetches;  // Even codes that are read in order.
 
   ALWAYS_INLINE bool has(ArrayName name) const { return weight.array[name].data; }
 

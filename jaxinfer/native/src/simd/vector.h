@@ -134,11 +134,12 @@ ALWAYS_INLINE void with_float_type(Storage storage, const Body& body) {
   body(Stored<Storage::kFloat32>{});
 }
 
-// Memory is read fastest when each load asks for one line, this far on. Bursts of requests stall.
+// Where weights are prefetched, each load asks for one line this far on. Bursts of requests would stall.
 constexpr int kAheadBytes = 4096;
 
+// Into the second-level cache: the first is for activations, scales and sums.
 ALWAYS_INLINE void prefetch(const void* base, int64_t offset_bytes) {
-  __builtin_prefetch(static_cast<const char*>(base) + offset_bytes);
+  __builtin_prefetch(static_cast<const char*>(base) + offset_bytes, 0, 2);
 }
 
 }  // namespace jaxinfer::JAXINFER_ISA

@@ -103,6 +103,9 @@ ALWAYS_INLINE Floats sum_each(const Floats* v) {
 
 #endif
 
+// Zen 4 follows loads of whole lines in order faster than prefetches can lead it, and is slowed by them.
+ALWAYS_INLINE bool streams_best_unaided() { return kLanes == 16 && __builtin_cpu_is("amd"); }
+
 ALWAYS_INLINE Ints load_int8(const void* source) { return Ints(INTRINSIC(cvtepi8_epi32)(load_lane_bytes(source))); }
 ALWAYS_INLINE Ints load_uint8(const void* source) { return Ints(INTRINSIC(cvtepu8_epi32)(load_lane_bytes(source))); }
 ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return INTRINSIC(fmadd_ps)(a, b, c); }
