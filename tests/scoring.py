@@ -37,6 +37,7 @@ def running(model, *, tier=None, step_tokens=TOKENS, layout=None, **options):
         "page_counts": (8,) * len(description.cache_windows),
         "host_compute_tokens": DECODE_TOKENS,
         "workspace_bytes": 2**26,
+        "spare_bytes": 0,
     }
     if tier:
         changes["placements"] = tuple(replace(placement, tier=tier) for placement in plan.layout.placements)

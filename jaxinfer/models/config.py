@@ -82,7 +82,6 @@ _UNIMPLEMENTED = (
     "attention_multiplier",
     "attn_logit_softcapping",
     "clip_qkv",
-    "dual_chunk_attention_config",
     "embedding_multiplier",
     "llama_4_scaling",
     "logits_scaling",
@@ -180,4 +179,7 @@ def _trained_context(fields: ConfigFields) -> int:
     if rope.values.get("rope_type", rope.values.get("type")) == "yarn" and rope.has("factor"):
         # Qwen's instructions add YaRN and leave max_position_embeddings as it was.
         tokens = max(tokens, int(rope.number("factor") * rope.count("original_max_position_embeddings", tokens)))
+    if (chunks := fields.section("dual_chunk_attention_config")).values:
+        # Qwen2.5-1M's attention is the ordinary one within its first chunk, which is all that is implemented.
+        tokens = min(tokens, max(chunks.count("chunk_size") - chunks.count("local_size", least=0), 1))
     return tokens

@@ -46,6 +46,8 @@ class Layout:
     swap_page_counts: tuple[int, ...]
     host_compute_tokens: int
     """A step of at most this many tokens computes offloaded feed-forwards on the host; a larger one streams them."""
+    spare_bytes: int = 0
+    """What the fullest device has left of its budget."""
 
     @property
     def tensor_parallel_size(self) -> int:

@@ -1,7 +1,8 @@
 """The KV arrays of every attention layer, and their swap space on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jaxinfer.quant.encoding import ArraySpec
 from jaxinfer.quant.kv import KVPages
 from jaxinfer.runtime import buffers
 from jaxinfer.runtime.batches import padded
-from jaxinfer.runtime.group import DeviceGroup, Sharded
+from jaxinfer.runtime.group import DeviceGroup
 from jaxinfer.runtime.programs import describe_pages
 from jaxinfer.runtime.rig import Rig
 from jaxinfer.runtime.stages import Stage
@@ -39,12 +40,8 @@ class LayerCache:
         self.clear()
 
     def clear(self) -> None:
-        def zeros(array: Sharded) -> Array:
-            whole = self.group.abstract(array)
-            return jnp.zeros(whole.shape, whole.dtype, device=whole.sharding)
-
         self.pages = self.described  # Lets go of the old arrays first: there is no room for both.
-        self.pages = jax.tree.map(zeros, self.described)
+        self.pages = jax.tree.map(lambda array: _zeros_program(self.group.abstract(array))(), self.described)
 
     def swap_out(self, pages: list[int], swap_pages: list[int]) -> None:
         for name, taken in _take(self.pages.arrays, padded(pages, PAGES_PER_MOVE)).items():
@@ -86,6 +83,12 @@ class Caches:
             if layer.swap_pages:
                 layer.swap_out([], [])
                 layer.swap_in([], [])
+
+
+@cache
+def _zeros_program(like: jax.ShapeDtypeStruct) -> Callable[[], Array]:
+    """`jnp.zeros(device=...)` would make each piece on the default device, and copy it from there."""
+    return jax.jit(partial(jnp.zeros, like.shape, like.dtype), out_shardings=like.sharding)
 
 
 @jax.jit

@@ -67,10 +67,10 @@ class StepPrograms:
         calls = [*self.body(tokens), Call(self.stages[-1], self.head_group, self.head(rows))]
         return max((workspace_bytes(call.program) for call in calls if call.group in self._rig.groups), default=0)
 
-    def confirmed_layout(self) -> Layout:
-        """The layout, with a smaller pool if the compiler needs more workspace than was planned."""
+    def confirmed_layout(self, *, may_shrink: bool) -> Layout:
+        """The layout, with a smaller pool if the compiler needs more workspace than there is room for."""
         layout = self.layout
-        if (excess_bytes := self.workspace_bytes() - layout.workspace_bytes) <= 0:
+        if (excess_bytes := self.workspace_bytes() - layout.workspace_bytes - layout.spare_bytes) <= 0:
             return layout
         page_bytes = [0] * len(self._rig.groups)
         for stage in self.stages:
@@ -79,11 +79,11 @@ class StepPrograms:
                     arrays = describe_pages(need, 1, layout).arrays.values()
                     page_bytes[stage.placement.group] += sum(array.piece.nbytes for array in arrays)
         pages = layout.page_counts[0] - ceil_div(excess_bytes, min(size for size in page_bytes if size))
-        cause = f"The compiled step needs {format_bytes(excess_bytes)} more workspace than was planned"
+        cause = f"The compiled step needs {format_bytes(excess_bytes)} more workspace than was planned or is spare"
         longest_tokens = min(
             layout.max_model_len, (self._windows[0] or layout.max_model_len) + layout.token_buckets[-1] + PAGE_TOKENS
         )
-        if pages * PAGE_TOKENS < longest_tokens:
+        if pages * PAGE_TOKENS < longest_tokens or not may_shrink:
             raise DoesNotFitError(
                 f"{cause}, which leaves no room for {layout.max_model_len} tokens of context. "
                 "Lower --max-num-batched-tokens or --max-model-len."

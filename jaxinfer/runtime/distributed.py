@@ -50,6 +50,7 @@ class Cluster:
 
         address = f"[{options.master_addr}]" if ":" in options.master_addr else options.master_addr
         coordinator = f"{address}:{agreement.coordinator_port}"
+        jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
         jax.distributed.initialize(
             coordinator,
             options.nnodes,
@@ -81,6 +82,13 @@ class Cluster:
         while (message := self._next_message()) != "stop":
             chunks, rows = message
             yield Step([Chunk(*chunk) for chunk in chunks], [Readout(row) for row in rows])
+
+    def give_up(self, cause: BaseException) -> None:
+        """After a failed step the hosts are out of step, and the next collective would add up unrelated numbers."""
+        with suppress(InvalidStateError):
+            self._lost.set_result(
+                EngineError(f"A step that spans hosts failed ({cause!r:.500}). Start all hosts again.")
+            )
 
     def close(self) -> None:
         self._is_closing = True

@@ -1,6 +1,6 @@
 """Tries a collective before any weight loads, since devices that cannot reach each other hang rather than fail.
 
-Run as a module, with a platform and a number of devices, it is the trial itself.
+Run as a module, with a platform and its devices' indexes, it is the trial itself.
 """
 
 import logging
@@ -34,8 +34,7 @@ def choose_transport(platform: str, indexes: Sequence[int], trial: Sequence[str]
 
     def failure(**settings: str) -> str | None:
         environment = os.environ | settings | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        environment["JAX_CUDA_VISIBLE_DEVICES"] = ",".join(map(str, indexes))
-        command = [sys.executable, *trial, platform, str(len(indexes))]
+        command = [sys.executable, *trial, platform, ",".join(map(str, indexes))]
         try:
             ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:
@@ -85,4 +84,6 @@ def exchange_among(devices: Sequence[jax.Device]) -> None:
 
 
 if __name__ == "__main__":
-    exchange_among(jax.devices(sys.argv[1])[: int(sys.argv[2])])
+    _, chosen_platform, chosen_indexes = sys.argv
+    jax.config.update("jax_cuda_visible_devices", chosen_indexes)
+    exchange_among(jax.devices(chosen_platform)[: len(chosen_indexes.split(","))])

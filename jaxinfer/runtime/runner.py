@@ -72,7 +72,7 @@ class Runner:
         rig = Rig.start(layout, description, options)
         self._programs = StepPrograms(description, layout, rig)
         has_budgets = layout.device_budget_bytes is not None
-        if has_budgets and (confirmed := self._programs.confirmed_layout()) != layout:
+        if has_budgets and (confirmed := self._programs.confirmed_layout(may_shrink=not self.cluster)) != layout:
             self._programs = StepPrograms(description, confirmed, rig)
         self.layout = layout = self._programs.layout
         self.ledger = Ledger(
@@ -132,8 +132,10 @@ class Runner:
     def _noting_failure(self, work: Callable[[], Any]) -> Any:
         try:
             return work()
-        except BaseException:
+        except BaseException as error:
             self._has_failed = True
+            if self.cluster:
+                self.cluster.give_up(error)
             raise
 
     def _dispatch(self, step: Step) -> Callable[[], list[TokenResult]]:

@@ -3,6 +3,7 @@
 import logging
 import os
 import tempfile
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -14,7 +15,6 @@ from jaxinfer.planner.host import cache_folder
 from jaxinfer.planner.layout import Layout
 
 LEAST_CPU_DEVICES = 8
-_ALIKE_SHARES = 0.02
 
 logger = logging.getLogger(__name__)
 _compilations = 0
@@ -50,19 +50,29 @@ def configure_jax(layout: Layout, hosts: int = 1) -> None:
     from jaxinfer.planner.nvml import find_cards
 
     cards = find_cards().gpus
-    budgets = zip(indexes, layout.device_budget_bytes or (), strict=False)
+    budget_bytes = (layout.device_budget_bytes or ())[: len(indexes)]
+    totals_bytes = [cards[index].total_bytes for index in indexes]
     os.environ.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)  # JAX refuses to start if both spellings are set.
-    os.environ.update(allocator_settings([budget / cards[index].total_bytes for index, budget in budgets]))
+    os.environ.update(allocator_settings(budget_bytes, totals_bytes, layout.tensor_parallel_size // hosts))
+    if hosts > 1:  # Hosts would wait for each other to autotune a program that only some of them find in their cache.
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_shard_autotuning=false".strip()
 
 
-def allocator_settings(shares: list[float]) -> dict[str, str]:
+def allocator_settings(budget_bytes: Sequence[int], totals_bytes: Sequence[int], group_size: int) -> dict[str, str]:
     """JAX takes one share of total memory for every card.
 
-    One arena per card, taken at once, fragments least. Where the cards' shares differ, that would take too much of
-    some, so the arenas grow on demand and the plan keeps each card within its own budget.
+    If one share gives each card what it needs and no more than its budget, each takes an arena at once. Otherwise
+    CUDA's own pool is used: it grows only by what is asked for, where JAX's arenas would double past the budget.
     """
-    alike = max(shares) - min(shares) <= _ALIKE_SHARES
-    return {"XLA_CLIENT_MEM_FRACTION": f"{max(shares):.4f}", "XLA_PYTHON_CLIENT_PREALLOCATE": str(alike).lower()}
+    groups = [budget_bytes[start : start + group_size] for start in range(0, len(budget_bytes), group_size)]
+    needed_bytes = [min(group) for group in groups for _ in group]  # A group's cards hold equal pieces.
+    share = max(needed / total for needed, total in zip(needed_bytes, totals_bytes, strict=True))
+    suits_all = all(share * total <= budget + 1 for budget, total in zip(budget_bytes, totals_bytes, strict=True))
+    return {
+        "XLA_CLIENT_MEM_FRACTION": f"{share:.6f}",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": str(suits_all).lower(),
+        "XLA_PYTHON_CLIENT_ALLOCATOR": "bfc" if suits_all else "cuda_async",
+    }
 
 
 def device_groups(layout: Layout, hosts: int = 1) -> list[list[jax.Device]]:

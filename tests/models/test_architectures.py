@@ -140,3 +140,11 @@ def test_an_untied_model_without_a_head_is_refused(tmp_path):
 )
 def test_layers_declare_their_windows(name, windows):
     assert describe(ARCHITECTURES / name).cache_windows == windows
+
+
+def test_dual_chunk_attention_limits_the_context_to_where_it_changes_nothing(tmp_path):
+    chunks = {"chunk_size": 100, "local_size": 10}
+    assert (
+        describe(with_config(tmp_path, "qwen2", dual_chunk_attention_config=chunks)).config.max_position_embeddings
+        == 90
+    )

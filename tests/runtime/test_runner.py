@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -65,9 +66,28 @@ def test_sixteen_bit_activations_stay_near_float32(dtype):
         assert 0 < np.abs(score(runner, case["ids"]) - case["logprobs"]).max() < 0.2
 
 
-def test_the_allocator_takes_an_arena_at_once_only_if_every_card_has_room_for_it():
-    assert allocator_settings([0.88, 0.88]) == {
-        "XLA_CLIENT_MEM_FRACTION": "0.8800",
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "true",
-    }
-    assert allocator_settings([0.88, 0.5])["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+@pytest.mark.parametrize(
+    ("budgets", "totals", "group_size", "share", "allocator"),
+    [
+        ([21], [24], 1, 21 / 24, "bfc"),
+        ([21, 18], [24, 24], 2, 18 / 24, "bfc"),  # One card of the group also drives a desktop.
+        ([21, 18], [24, 24], 1, 21 / 24, "cuda_async"),
+        ([20, 10], [24, 12], 1, 20 / 24, "bfc"),
+    ],
+)
+def test_no_card_is_given_an_arena_above_its_budget(budgets, totals, group_size, share, allocator):
+    settings = allocator_settings([size * 2**30 for size in budgets], [size * 2**30 for size in totals], group_size)
+    assert float(settings["XLA_CLIENT_MEM_FRACTION"]) == pytest.approx(share)
+    assert settings["XLA_PYTHON_CLIENT_ALLOCATOR"] == allocator
+    assert settings["XLA_PYTHON_CLIENT_PREALLOCATE"] == str(allocator == "bfc").lower()
+
+
+def test_loading_copies_nothing_between_devices():
+    """Such a copy hangs on cards whose peer-to-peer link is broken."""
+    with jax.transfer_guard_device_to_device("disallow_explicit"), running(LLAMA, tensor_parallel_size=2):
+        pass
+
+
+def test_spare_budget_covers_unplanned_workspace_before_the_pool_does():
+    with running(LLAMA, device_memory="1GiB", layout={"workspace_bytes": 0, "spare_bytes": 2**26}) as runner:
+        assert runner.layout.page_counts == (8,)
