@@ -18,13 +18,14 @@ needs_cuda_plugin = pytest.mark.skipif(
 @cache
 def absent_gpus(capability, count=1):
     major, minor = capability
+    features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"  # Triton uses instructions of sm_90a and sm_120a.
     # Pallas refuses a name that does not start with NVIDIA, and trusts a name that it knows over the capability.
     # Only the capability and the shared memory follow the argument; the other numbers are an RTX 3090's.
     target = f"""
         platform_name: "CUDA"
         device_description_str: "NVIDIA sm_{major}{minor}"
         gpu_device_info {{
-            cuda_compute_capability {{ major: {major} minor: {minor} }}
+            cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: {features} }}
             shared_memory_per_block: {48 * 1024}
             shared_memory_per_block_optin: {SHARED_KIB[capability] * 1024}
             shared_memory_per_core: {(SHARED_KIB[capability] + 1) * 1024}
@@ -41,7 +42,7 @@ def absent_gpus(capability, count=1):
 def compile_for(capability, function, *arguments, **compiler_options):
     """Compiles `function` for one GPU. Only the shapes and types of the arguments matter."""
     [gpu] = absent_gpus(capability)
-    sharding = jax.sharding.SingleDeviceSharding(gpu)
+    sharding = jax.NamedSharding(jax.sharding.Mesh([gpu], ("gpu",)), jax.P())
     shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), arguments)
     with jax.default_device(gpu):  # Pallas reads the architecture from the default device.
         return jax.jit(function).lower(*shapes).compile(compiler_options)

@@ -44,7 +44,7 @@ ENCODINGS = {
 }
 """One of each sort of encoding that a reader can make."""
 
-_CACHE_FLOATS = {**FLOAT_DTYPES, "fp8_e4m3": ml_dtypes.float8_e4m3fn, "fp8_e5m2": ml_dtypes.float8_e5m2}
+_FLOAT8_TYPES = {"fp8_e4m3": ml_dtypes.float8_e4m3fn, "fp8_e5m2": ml_dtypes.float8_e5m2}
 _SCALE = 1 / 256
 _MIXED_WIDTHS = (8, 3, 5, 2, 6, 4)
 
@@ -96,7 +96,11 @@ def random_batch(use: AttentionUse, sequences: Sequence[tuple[int, int]], tokens
 
     def fill(shape: tuple[int, ...], stored: np.dtype) -> np.ndarray:
         if use.cache_type != "int8":
-            return random.standard_normal(shape, np.float32).astype(_CACHE_FLOATS[use.cache_type]).view(stored)
+            return (
+                random.standard_normal(shape, np.float32)
+                .astype(_FLOAT8_TYPES.get(use.cache_type, use.cache_type))
+                .view(stored)
+            )
         if stored == np.int8:
             return random.integers(-127, 128, shape, stored)
         return random.uniform(0.005, 0.02, shape).astype(stored)

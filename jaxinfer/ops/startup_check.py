@@ -59,12 +59,10 @@ def checked_kernels(
     attention: Iterable[AttentionUse],
 ) -> Kernels:
     """`explicit` kernels were asked for by name, so a fault in one is an error."""
-    subjects: list[tuple[Any, Iterable[Any]]] = [
-        (matmul_trial, map(as_kernels_see, encodings)),
-        (expert_trial, map(as_kernels_see, expert_encodings)),
-        (attention_trial, attention),
-    ]
-    trials = [make(one, rows, dtype) for make, many in subjects for one in dict.fromkeys(many) for rows in TRIAL_ROWS]
+    plain, stacked = (dict.fromkeys(map(as_kernels_see, used)) for used in (encodings, expert_encodings))
+    trials = [matmul_trial(encoding, rows, dtype) for encoding in plain for rows in TRIAL_ROWS]
+    trials += [expert_trial(encoding, rows, dtype) for encoding in stacked for rows in TRIAL_ROWS]
+    trials += [attention_trial(use, rows, dtype) for use in dict.fromkeys(attention) for rows in TRIAL_ROWS]
     reference = ReferenceKernels("cpu" if device.platform == "cpu" else "cuda")
     dropped: set[tuple[str, Encoding | None]] = set()
     for trial, fault in find_faults(trials, kernels, device):

@@ -120,7 +120,7 @@ def _kernel(
     share = find_share(block, operands.row_counts, tile.rows, rows_per_count=group)
 
     @pl.when(share.run_rows > 0)
-    def _() -> None:
+    def attend_share() -> None:
         rows = share.first_row + triton.count(tile.rows)
         is_live = rows < share.run_rows
         tokens = triton.load(operands.first_rows, share.run) + lax.div(rows, group)

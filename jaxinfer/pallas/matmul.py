@@ -88,7 +88,7 @@ def _kernel(
 ) -> None:
     row_block, output_block, split = (pl.program_id(axis) for axis in range(3))
     if rows_per_expert is None:
-        rows, has_rows = _Rows(row_block * tile.rows + triton.count(tile.rows), out.shape[1], ()), True
+        rows, has_rows = _Rows(row_block * tile.rows + triton.count(tile.rows), out.shape[1], ()), jnp.bool_(True)
     else:
         share = find_share(row_block, rows_per_expert, tile.rows)
         indexes = share.run_start + share.first_row + triton.count(tile.rows)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -25,7 +24,7 @@ def most_blocks(rows: int, runs: int, block_rows: int) -> int:
     return runs + (rows - runs) // block_rows
 
 
-def find_share(block: Array, counts: jax.Ref, block_rows: int, rows_per_count: int = 1) -> Share:
+def find_share(block: Array, counts: triton.Ref, block_rows: int, rows_per_count: int = 1) -> Share:
     """Each block works this out for itself, which is cheaper than one more launch."""
     runs = triton.count(power_of_two_above(counts.shape[0]))
     run_rows = rows_per_count * triton.load(counts, runs, mask=runs < counts.shape[0])

@@ -13,6 +13,9 @@ from jaxtyping import Array
 
 from jaxinfer.errors import DoesNotFitError
 
+# The same containers hold arrays outside a kernel, and references to them inside it.
+Ref = jax.Ref | Array
+
 # JAX warns whenever it lowers a kernel, which is long after any call of ours has returned. Users cannot act on it.
 warnings.filterwarnings("ignore", message="The Pallas Triton backend is deprecated")
 
@@ -45,12 +48,12 @@ def launch(
     )(*operands)[0]
 
 
-def load(ref: jax.Ref, *indexes: Array | int, mask: Array | None = None) -> Array:
+def load(ref: Ref, *indexes: Array | int, mask: Array | None = None) -> Array:
     """Zero where `mask` is false. Elsewhere the indexes must be in bounds: a GPU does not check them."""
     return triton.load(ref.at[indexes], mask=mask, other=None if mask is None else jnp.zeros((), ref.dtype))
 
 
-def store(ref: jax.Ref, *indexes: Array | int, values: Array, mask: Array | None = None) -> None:
+def store(ref: Ref, *indexes: Array | int, values: Array, mask: Array | None = None) -> None:
     triton.store(ref.at[indexes], values.astype(ref.dtype), mask=mask)
 
 

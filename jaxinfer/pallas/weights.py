@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -24,7 +23,7 @@ class WeightSource:
     """A `decode.Source` over references."""
 
     weight: QuantizedTensor
-    codebook: jax.Ref | None
+    codebook: triton.Ref | None
     expert: tuple[Array, ...]
     """Empty, or one index."""
     outputs: Int[Array, " outputs"]

@@ -9,6 +9,7 @@ from jaxinfer.models.description import ModelDescription, weights_of
 from jaxinfer.models.weights import Matrix
 from jaxinfer.native.library import is_available
 from jaxinfer.ops.backends import make_kernels
+from jaxinfer.ops.contract import BackendName
 from jaxinfer.ops.samples import AttentionUse
 from jaxinfer.ops.startup_check import checked_kernels
 from jaxinfer.options import EngineOptions
@@ -74,7 +75,7 @@ class Rig:
 
     @cached_property
     def host(self) -> DeviceGroup:
-        name = (
+        name: BackendName = (
             "native"
             if is_available() and (self.layout.platform, self.layout.kernels) != ("cpu", "reference")
             else "reference"

@@ -77,7 +77,7 @@ def test_experts_compile(capability):
 
 
 @slow
-@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (8, 6), (9, 0)])
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (8, 6), (9, 0), (12, 0)])
 @pytest.mark.parametrize(
     ("cache_type", "head_dim", "dtype"),
     [("float16", 256, "float16"), ("int8", 80, "float16"), ("fp8_e5m2", 16, "float16"), ("float32", 256, "float32")],
@@ -96,11 +96,11 @@ def test_int4_weights_go_from_an_asynchronous_copy_to_the_tensor_cores_in_regist
     with jax._src.config.enable_compilation_cache(False):
         compile_matmul(capability, "int4", rows, xla_dump_to=str(tmp_path))
 
-    [ptx] = [text for file in tmp_path.glob("*.ptx") if "mma" in (text := file.read_text())]
-    [loop] = [body for label, body in re.findall(r"(?s)(\$L__\w+):(.*?)bra(?:\.uni)?\s+\1;", ptx) if "mma" in body]
+    blocks = [block for file in tmp_path.glob("*ir-with-opt.ll") for block in file.read_text().split("\n\n")]
+    [loop] = [block for block in blocks if re.search(r"call .*mma[._](async|sync|m16)", block)]
     assert "cp.async" in loop
     # A thread decodes 64 weights a turn. Only a scale or two may pass through shared memory.
-    assert len(re.findall(r"st\.shared|stmatrix", loop)) <= 2
+    assert len(re.findall(r"st\.shared|stmatrix|store .*addrspace\(3\)", loop)) <= 2
 
 
 def test_a_cache_beyond_the_reach_of_32_bit_offsets_is_refused():

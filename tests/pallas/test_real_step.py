@@ -42,7 +42,12 @@ def results_of(operation, program):
 @pytest.mark.parametrize(
     ("capability", "devices"),
     [
-        pytest.param(capability, devices, marks=() if (capability, devices) in BY_DEFAULT else pytest.mark.slow)
+        pytest.param(
+            capability,
+            devices,
+            marks=() if (capability, devices) in BY_DEFAULT else pytest.mark.slow,
+            id="sm_{}{}x{}".format(*capability, devices),
+        )
         for capability in CAPABILITIES
         for devices in (1, 2, 4)
     ],
