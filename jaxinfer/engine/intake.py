@@ -12,7 +12,11 @@ from jaxinfer.engine.request import Request
 from jaxinfer.engine.sampling_params import SamplingParams, StructuredOutputsParams
 from jaxinfer.engine.vocabulary import Vocabulary
 from jaxinfer.errors import RequestError
+from jaxinfer.text.chat_template import choose_template, reads_tools
 from jaxinfer.text.grammar import Grammar
+from jaxinfer.text.messages import normalize_messages, normalize_tools
+from jaxinfer.text.tools import hermes
+from jaxinfer.text.tools.fallback import inline_tools
 
 Prompt = str | Mapping[str, Any] | Sequence[int]
 Prompts = Prompt | Iterable[Prompt]
@@ -77,7 +81,10 @@ class Intake:
         return requests
 
     def render_chat(self, messages: Conversation, **template_options: Any) -> dict[str, Any]:
-        text = self.vocabulary.require_tokenizer().apply_chat_template(messages, **template_options)
+        tokenizer, tools = self.vocabulary.require_tokenizer(), template_options.get("tools")
+        if tools and not reads_tools(choose_template(tokenizer.chat_templates, with_tools=True) or ""):
+            messages = inline_tools(normalize_messages(messages), normalize_tools(tools), hermes.SYNTAX)
+        text = tokenizer.apply_chat_template(messages, **template_options)
         # The template writes the BOS, if the model wants one.
         return {"prompt": text, "prompt_token_ids": self._encode(text, add_special_tokens=False)}
 

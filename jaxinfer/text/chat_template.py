@@ -4,11 +4,12 @@ import atexit
 import contextlib
 import json
 import queue
-import re
 import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ CPU_SECONDS = 5
 MEMORY_BYTES = 512 << 20
 MAX_PROMPT_CHARS = 32 << 20
 
+_ROLES = ("system", "user", "assistant", "tool")
+_MAX_ROLES_CHECKED = 8  # each costs a search of the prompt
 _END_OF_MESSAGE = "JAXINFER_MESSAGE_ENDS_HERE "
 _idle_workers: queue.LifoQueue[subprocess.Popen[bytes]] = queue.LifoQueue()
 
@@ -27,8 +30,18 @@ def choose_template(templates: Mapping[str, str], *, with_tools: bool) -> str | 
     return templates["tool_use"] if with_tools and "tool_use" in templates else templates.get("default")
 
 
+@lru_cache(maxsize=8)
 def reads_tools(template: str) -> bool:
-    return re.search(r"\btools\b", template) is not None
+    """Whether it uses the variable. The word alone may be prose, or a field of a message, as in Phi-4-mini's."""
+    if "tools" not in template:
+        return False
+    import jinja2
+
+    try:
+        tokens = [(kind, text) for _, kind, text in jinja2.Environment().lex(template) if kind != "whitespace"]
+    except jinja2.TemplateSyntaxError:
+        return True  # rendering it will say what is wrong
+    return any(token == ("name", "tools") and before != ("operator", ".") for before, token in pairwise(tokens))
 
 
 def render_chat(
@@ -57,7 +70,20 @@ def render_chat(
         "add_generation_prompt": add_generation_prompt and not continue_final_message,
     }
     text = _render(template, variables)
+    _check_roles(conversation, template, text)
     return _cut_at_end_of_message(text) if continue_final_message else text
+
+
+def _check_roles(conversation: Sequence[Mapping[str, Any]], template: str, text: str) -> None:
+    """Many templates pass over a role that they do not know, and the model would answer without that message."""
+    unusual = {message["role"]: index for index, message in enumerate(conversation) if message["role"] not in _ROLES}
+    for role, index in islice(unusual.items(), _MAX_ROLES_CHECKED):
+        is_known = f'"{role}"' in template or f"'{role}'" in template
+        if not is_known and conversation[index]["content"].strip() not in text:
+            raise RequestError(
+                f"messages[{index}] has the role {role!r:.40}, which this model's chat template leaves out. "
+                f"Use one of {', '.join(_ROLES)}."
+            )
 
 
 def _cut_at_end_of_message(text: str) -> str:

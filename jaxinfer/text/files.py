@@ -1,5 +1,6 @@
 """Reads and writes a tokenizer's files, in the layout of a Hugging Face checkpoint."""
 
+import contextlib
 import json
 import os
 from collections.abc import Mapping
@@ -65,7 +66,10 @@ def read_chat_template(file_or_text: str) -> dict[str, str]:
     """`--chat-template`, as a value for `Tokenizer.chat_templates`."""
     if os.path.isfile(path := os.path.expanduser(file_or_text)):
         if path.lower().endswith(".json"):
-            return _named_templates(_read_json(Path(path)).get("chat_template"))
+            with contextlib.suppress(KeyError, TypeError):
+                if templates := _named_templates(_read_json(Path(path))["chat_template"]):
+                    return templates
+            raise UsageError(f"--chat-template {path} has no `chat_template` in it. Name a file that has one.")
         return {"default": _read_text(Path(path))}
     if "{{" not in file_or_text and "{%" not in file_or_text:
         raise UsageError(f"--chat-template {file_or_text!r} is neither a file nor a Jinja template.")

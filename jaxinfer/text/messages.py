@@ -1,4 +1,4 @@
-"""Brings chat messages, as clients write them, into the one shape that templates expect."""
+"""Brings chat messages and tools, as clients write them, into the one shape that templates expect."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,10 @@ def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, 
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message, each with a role and content.")
     return [_normalize(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def normalize_tools(tools: Sequence[Any]) -> list[dict[str, Any]]:
+    return [_normalize_tool(tool, f"tools[{index}]") for index, tool in enumerate(tools)]
 
 
 def text_of(content: Any, where: str) -> str:
@@ -67,3 +71,16 @@ def _normalize_call(call: Any, where: str) -> dict[str, Any]:
         raise RequestError(f"{where}.function.arguments must be a JSON object.")
     known = {key: value for key, value in call.items() if value is not None}
     return {"type": "function", **known, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _normalize_tool(tool: Any, where: str) -> dict[str, Any]:
+    function = tool.get("function") if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"]:
+        raise RequestError(f'{where} must be {{"type": "function", "function": {{"name": ...}}}}.')
+    known = {key: value for key, value in function.items() if value is not None}
+    # Several templates fail without these two.
+    known.setdefault("description", "")
+    known["parameters"] = known.get("parameters") or {"type": "object", "properties": {}}
+    if not isinstance(known["parameters"], Mapping):
+        raise RequestError(f"The parameters of {where} must be a JSON schema object.")
+    return {"type": "function", "function": known}

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from jaxinfer.errors import RequestError
 from jaxinfer.text.chat_template import choose_template, reads_tools
 from jaxinfer.text.grammar import GrammarKind, to_lark
 from jaxinfer.text.lark import LarkBuilder
-from jaxinfer.text.messages import normalize_messages
+from jaxinfer.text.messages import normalize_messages, normalize_tools
+from jaxinfer.text.rearrange import one_system_message
 from jaxinfer.text.reasoning import Reasoning, ReasoningParser, detect_reasoning_syntax, reasoning_syntax_named
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tools import hermes
@@ -84,7 +86,7 @@ class Turn:
         self._tokenizer = tokenizer
         self._choice = conversation.tool_choice
         self._constraint = conversation.constraint
-        self._tools = [_normalize_tool(tool, f"tools[{index}]") for index, tool in enumerate(conversation.tools)]
+        self._tools = normalize_tools(conversation.tools)
         self._schemas: Schemas = {
             tool["function"]["name"]: tool["function"]["parameters"] for tool in self._tools if self._choice.allowed
         }
@@ -141,13 +143,19 @@ class Turn:
             for holder, key in [(message, "tool_call_id"), *((call, "id") for call in message.get("tool_calls", ()))]:
                 if key in holder:
                     holder[key] = self._syntax.template_call_id(str(holder[key]))
-        return self._tokenizer.apply_chat_template(
-            messages,
+        render = partial(
+            self._tokenizer.apply_chat_template,
             tools=tools,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             chat_template_kwargs=conversation.template_kwargs,
         )
+        try:
+            return render(messages)
+        except RequestError:
+            if (rearranged := self._syntax.rearrange(one_system_message(messages))) == messages:
+                raise
+        return render(rearranged)
 
     def _calls_rule(self, lark: LarkBuilder) -> str:
         schemas = {name: self._schemas[name] for name in self._choice.names or self._schemas}
@@ -164,16 +172,3 @@ class Turn:
             return ""
         thought = lark.text_until(closer) + r" /\n{1,2}/?"
         return thought if opened else f"({lark.literal(opener)} {thought})?"
-
-
-def _normalize_tool(tool: Any, where: str) -> dict[str, Any]:
-    function = tool.get("function") if isinstance(tool, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"]:
-        raise RequestError(f'{where} must be {{"type": "function", "function": {{"name": ...}}}}.')
-    known = {key: value for key, value in function.items() if value is not None}
-    # Several templates fail without these two.
-    known.setdefault("description", "")
-    known["parameters"] = known.get("parameters") or {"type": "object", "properties": {}}
-    if not isinstance(known["parameters"], Mapping):
-        raise RequestError(f"The parameters of {where} must be a JSON schema object.")
-    return {"type": "function", "function": known}

@@ -61,6 +61,11 @@ def test_chat_takes_one_conversation_or_several_and_writes_one_bos(llm):
     assert alone.outputs == first.outputs == second.outputs
 
 
+def test_chat_shows_tools_to_a_model_whose_template_would_leave_them_out(llm):
+    tools = [{"type": "function", "function": {"name": "get_clock"}}]
+    assert "get_clock" in llm.tokenizer.decode(llm.encode_chat([{"role": "user", "content": "Hi"}], tools=tools))
+
+
 def test_a_seed_gives_the_same_draws_alone_and_in_a_crowd_and_each_choice_its_own(llm):
     seeded = SamplingParams(seed=7, n=3, top_p=0.9, ignore_eos=True)
     (alone,) = llm.generate("Hello", seeded)

@@ -33,6 +33,7 @@ def test_both_clients_complete_a_two_turn_conversation_streamed_and_not(start, s
         ("Qwen2.5", REPLIES["hermes"], 2),
         ("Qwen3", REPLIES["hermes"], 2),
         ("Llama-3.1", REPLIES["llama3_json"].partition(";")[0], 1),
+        ("Llama-3.1", REPLIES["llama3_json"], 2),
         ("Mistral", REPLIES["mistral"], 2),
         ("command-r-plus", REPLIES["command_r"], 2),
         ("command-r7b", REPLIES["command_r7b"], 2),

@@ -135,3 +135,10 @@ def test_broken_file_is_named(folder, name, content, message):
 def test_folder_without_a_tokenizer_names_the_flag(tmp_path):
     with pytest.raises(CheckpointError, match="--tokenizer"):
         read_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("content", ["{}", '{"chat_template": null}', '{"chat_template": [3]}'])
+def test_chat_template_option_refuses_json_that_holds_none(tmp_path, content):
+    (tmp_path / "config.json").write_text(content)
+    with pytest.raises(UsageError, match="has no `chat_template`"):
+        read_chat_template(str(tmp_path / "config.json"))

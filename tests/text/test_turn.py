@@ -212,3 +212,52 @@ def test_choices_that_cannot_be_met_are_refused():
         make_turn(tool_choice=ToolChoice(required=True, names=["other"]))
     with pytest.raises(UsageError, match="hermes"):
         tool_syntax_named("pythonic")
+
+
+def call_of(city):
+    return {"id": city, "function": {"name": "get_weather", "arguments": {"city": city}}}
+
+
+def result_of(city):
+    return {"role": "tool", "tool_call_id": city, "content": f"Cold in {city}"}
+
+
+def prompt_of(template, *messages):
+    return make_turn(tokenizer=byte_tokenizer(public_template(template)), messages=messages).prompt
+
+
+def test_several_calls_go_back_to_llama_as_turns_of_one_call_and_its_own_result():
+    both = {"role": "assistant", "tool_calls": [call_of("Oslo"), call_of("Rome")]}
+    oslo, rome = ([{"role": "assistant", "tool_calls": [call_of(city)]}, result_of(city)] for city in ("Oslo", "Rome"))
+    assert prompt_of("Llama-3.1", *HI, both, rome[1], oslo[1]) == prompt_of("Llama-3.1", *HI, *oslo, *rome)
+
+
+def test_users_text_after_a_result_reaches_mistral():
+    asked = {"role": "assistant", "tool_calls": [call_of("Oslo")]}
+    prompt = prompt_of("Mistral", *HI, asked, result_of("Oslo"), {"role": "user", "content": "Be brief."})
+    assert "Cold in Oslo\n\nBe brief." in prompt
+
+
+def test_opening_system_messages_are_joined_only_for_a_template_that_refuses_several():
+    opening = [{"role": "system", "content": "Be brief."}, {"role": "developer", "content": "Be kind."}]
+    assert "[INST]Be brief.\n\nBe kind.\n\nHi[/INST]" in prompt_of("Mistral", *opening, *HI)
+    assert "<|im_start|>system\nBe kind." in prompt_of("Qwen2.5", *opening, *HI)
+    with pytest.raises(RequestError, match="must alternate"):
+        prompt_of("Mistral", *opening, *HI, *HI)
+
+
+@pytest.mark.parametrize("mention", ["You have no tools.", "{{ messages[0].tools }}", "{{ messages[0]['tools'] }}"])
+def test_template_that_only_mentions_tools_still_shows_them_to_the_model(mention):
+    assert "How far ahead" in make_turn(tokenizer=byte_tokenizer(PLAIN_TEMPLATE + mention)).prompt
+
+
+def test_role_that_the_template_would_leave_out_is_refused():
+    with pytest.raises(RequestError, match=r"messages\[1\] has the role 'human'"):
+        prompt_of("Qwen2.5", *HI, {"role": "human", "content": "Listen."})
+    assert "<narrator>Listen." in make_turn(messages=[{"role": "narrator", "content": "Listen."}], tools=()).prompt
+
+
+def test_xml_call_is_read_without_its_opener():
+    text = "I will look.\n" + REPLIES["qwen3_coder"].removeprefix("<tool_call>\n")
+    assert read(make_turn("qwen3_coder"), text) == ("", "I will look.", CALLS)
+    assert read(make_turn("qwen3_coder"), "Write <function=f> there.") == ("", "Write <function=f> there.", [])

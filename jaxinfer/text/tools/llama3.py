@@ -1,6 +1,7 @@
 """Llama 3.1 to 3.3: a reply that is nothing but `{"name": ..., "parameters": {...}}`."""
 
 from jaxinfer.text.lark import LarkBuilder
+from jaxinfer.text.rearrange import one_call_per_turn
 from jaxinfer.text.tools.syntax import Schemas, ToolCall, ToolSyntax, json_call_rule, parse_json_calls, write_json_call
 
 
@@ -24,4 +25,5 @@ SYNTAX = ToolSyntax(
     parse=_parse,
     write=lambda call: write_json_call(call, "name", "parameters"),
     grammar=_grammar,
+    rearrange=one_call_per_turn,
 )

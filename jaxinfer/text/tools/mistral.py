@@ -5,6 +5,7 @@ import json
 import re
 
 from jaxinfer.text.lark import LarkBuilder
+from jaxinfer.text.rearrange import no_user_after_result
 from jaxinfer.text.tools.syntax import (
     Schemas,
     ToolCall,
@@ -45,4 +46,5 @@ SYNTAX = ToolSyntax(
     write=lambda call: f"[TOOL_CALLS][{write_json_call(call, 'name', 'arguments')}]",
     grammar=_grammar,
     template_call_id=_nine_characters,
+    rearrange=no_user_after_result,
 )

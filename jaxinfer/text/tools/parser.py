@@ -15,7 +15,7 @@ class ToolCallParser:
         self._syntax = syntax
         self._schemas = schemas
         self._parallel = parallel
-        self._markers = [*syntax.wrappers, *([syntax.opener] if schemas else [])]
+        self._markers = [*syntax.wrappers, *(filter(None, [syntax.opener, syntax.body_start]) if schemas else [])]
         self._scanner = StopStrings(self._markers)
         self._opener = ""
         self._body: list[str] | None = None
@@ -37,6 +37,9 @@ class ToolCallParser:
                 yield from self._text(passed)
                 if marker == self._syntax.opener:
                     self._open(marker)
+                elif marker and marker == self._syntax.body_start:
+                    self._open("")
+                    text = marker + text
                 elif marker:
                     self._scanner = StopStrings(self._markers)
             else:

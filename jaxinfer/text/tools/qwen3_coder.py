@@ -104,6 +104,7 @@ SYNTAX = ToolSyntax(
     template_marks=("<tool_call>", "<function=", "<parameter="),
     opener="<tool_call>",
     closer="</tool_call>",
+    body_start="<function=",
     count_quotes=lambda text: text.count("<parameter=") + text.count("</parameter>"),
     parse=_parse,
     write=_write,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxinfer.text.lark import LarkBuilder
+from jaxinfer.text.rearrange import Messages
 
 Schemas = Mapping[str, Mapping[str, Any]]
 """The JSON schema of each tool's arguments, by the tool's name."""
@@ -48,10 +49,14 @@ class ToolSyntax:
     """After an odd number of these, a closer is part of an argument."""
     bare_start: str | None = None
     """A reply that begins with this is a body with no opener."""
+    body_start: str | None = None
+    """This begins a body anywhere, for models that sometimes leave the opener out."""
     wrappers: tuple[str, ...] = ()
     """Markers around ordinary text, which the client should not see."""
     template_call_id: Callable[[str], str] = str
     """A call's id in the form that the template accepts."""
+    rearrange: Callable[[Messages], Messages] = list
+    """Tried on a conversation that the template refuses."""
 
 
 def json_values(text: str) -> Iterator[Any]:
