@@ -11,7 +11,7 @@ _BASE_BYTES = 250 * MIB
 _SERVER_BYTES = 30 * MIB
 # The tokenizer, and the index that grammars search.
 _BYTES_PER_VOCABULARY_ROW = KIB
-# What compiling a bucket's programs leaves behind, and more for each further group of devices that runs them.
+# What compiling a bucket's programs leaves behind, and more if a pipeline, the host or a draft needs its own.
 _BYTES_PER_BUCKET = 20 * MIB
 _BYTES_PER_BUCKET_AND_GROUP = 5 * MIB
 _BYTES_PER_CORE = 4 * MIB
@@ -33,7 +33,7 @@ def process_bytes(problem: Problem, setup: Setup) -> int:
     total += _BYTES_PER_CORE * cores + _BYTES_PER_LOADING_THREAD * min(cores, _MOST_LOADING_THREADS)
 
     offloads = any(placement.tier != "device" for placement in setup.placements)
-    further_groups = len(setup.groups) - 1 + offloads + (2 if problem.draft else 0)
+    further_groups = (len(setup.groups) > 1) + offloads + (2 if problem.draft else 0)
     total += _BYTES_PER_BUCKET * (len(step.token_buckets) + len(step.logit_buckets))
     total += _BYTES_PER_BUCKET_AND_GROUP * len(step.token_buckets) * further_groups
 
