@@ -45,6 +45,6 @@ class Attention(UsesOps):
         queries, keys, values = (y.reshape(len(x), -1, self.head_dim) for y in self.qkv(x))
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        queries, keys = self.rope(queries, batch.positions), self.rope(keys, batch.positions)
+        queries, keys = self.rope(queries, batch.rotations), self.rope(keys, batch.rotations)
         attended, pages = self.ops.attend(queries, keys, values, pages, batch, self.scale, self.window)
         return self.output(attended.reshape(len(x), -1)), pages

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jaxtyping import Array
 from jaxinfer.errors import RequestError
 from jaxinfer.models.blocks import AttentionBlock, Embedding, HalfBlock, Head, Hidden, call_shared
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.rope import Rope
 from jaxinfer.ops.sharded import Batch
 from jaxinfer.quant.encoding import FloatType, ceil_div
 from jaxinfer.quant.kv import PAGE_TOKENS, KVPages, page_specs
@@ -45,12 +46,13 @@ class Decoder(nnx.Module):
         return forward(self, self._checked(token_ids))
 
     def _forward(self, ids: Array, *, return_hidden_states: bool) -> Any:
-        batch, page_count = _whole_sequences(ids.size // ids.shape[-1], ids.shape[-1])
+        batch_for = cache(partial(_whole_sequences, ids.size // ids.shape[-1], ids.shape[-1]))
         hidden = Hidden(call_shared(self.embedding, ids.reshape(-1)).astype(self.dtype))
         states = [hidden.residual]
         for block in self.blocks:
             if isinstance(block, AttentionBlock):
-                hidden, _ = call_shared(block, hidden, self._empty_pages(block, page_count), batch)
+                batch = batch_for(block.attention.rope)
+                hidden, _ = call_shared(block, hidden, self._empty_pages(block, batch.page_table.size), batch)
             else:
                 hidden = call_shared(block, hidden)
                 states.append(hidden.residual)
@@ -77,13 +79,13 @@ class Decoder(nnx.Module):
         return KVPages({name: jnp.zeros(*spec) for name, spec in specs.items()}, self.dtype)
 
 
-def _whole_sequences(count: int, length: int) -> tuple[Batch, int]:
+def _whole_sequences(count: int, length: int, rope: Rope) -> Batch:
     page_table = np.arange(count * ceil_div(length, PAGE_TOKENS), dtype=np.int32).reshape(count, -1)
     positions = np.tile(np.arange(length, dtype=np.int32), count)
     slots = np.repeat(page_table[:, 0], length) * PAGE_TOKENS + positions
     starts = np.arange(count + 1, dtype=np.int32) * length
-    arrays = positions, slots, page_table, starts, np.full(count, length, np.int32)
-    return Batch(*map(jnp.asarray, arrays)), page_table.size
+    arrays = rope.rotations(positions), slots, page_table, starts, np.full(count, length, np.int32)
+    return Batch(*map(jnp.asarray, arrays))
 
 
 @dataclass(frozen=True)

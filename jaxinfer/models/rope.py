@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxinfer.models.config import ConfigFields, ModelConfig, rope_section
 
@@ -19,12 +19,16 @@ class Rope:
     interleaved: bool = False
     """Pairs are neighbours, not a value from each half."""
 
+    def rotations(self, positions: np.ndarray) -> np.ndarray:
+        """Cosines and sines, `[2, tokens, pairs]`. Left to XLA, they would be computed again for every head."""
+        angles = np.outer(positions.astype(np.float32), np.array(self.frequencies, np.float32))
+        return np.stack([np.cos(angles), np.sin(angles)]) * np.float32(self.gain)
+
     def __call__(
-        self, x: Float[Array, "tokens heads head_dim"], positions: Int[Array, " tokens"]
+        self, x: Float[Array, "tokens heads head_dim"], rotations: Float[Array, "2 tokens pairs"]
     ) -> Float[Array, "tokens heads head_dim"]:
         pairs = len(self.frequencies)
-        angles = positions[:, None, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
-        cos, sin = jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain
+        cos, sin = rotations[:, :, None]
         turning = x[..., : 2 * pairs].astype(jnp.float32)
         a, b = (turning[..., 0::2], turning[..., 1::2]) if self.interleaved else jnp.split(turning, 2, axis=-1)
         # Attention only takes dot products of queries and keys, so interleaved pairs need not go back to their places.

@@ -23,9 +23,9 @@ Split = Literal["output", "input"] | None
 
 
 class Batch(NamedTuple):
-    """A step's tokens as the layers of one cache window see them. `Kernels.paged_attention` defines the last three."""
+    """A step's tokens as an attention layer sees them. `Kernels.paged_attention` defines the last three."""
 
-    positions: Int[Array, " tokens"]
+    rotations: Float[Array, "2 tokens pairs"]
     slots: Int[Array, " tokens"]
     page_table: Int[Array, "sequences max_pages"]
     query_starts: Int[Array, " sequences_plus_1"]

@@ -7,9 +7,11 @@ from contextlib import suppress
 import numpy as np
 
 from jaxinfer.quant.encoding import ArraySpec
+from jaxinfer.units import MIB
 
 _ALIGNMENT_BYTES = 64
 _MAPPED_FROM_BYTES = 64 * 1024
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def zeros(spec: ArraySpec) -> np.ndarray:
@@ -36,3 +38,11 @@ def return_freed_memory() -> None:
     """glibc keeps what each thread frees for that thread, where it counts as resident and is seldom used again."""
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def stop_hoarding() -> None:
+    """Left alone, glibc raises these limits until each of XLA's threads keeps a step's temporaries for itself."""
+    with suppress(AttributeError, OSError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
+        mallopt(_M_TRIM_THRESHOLD, 16 * MIB)

@@ -8,10 +8,12 @@ from typing import NamedTuple
 from jax.stages import Compiled
 
 from jaxinfer.errors import DoesNotFitError
+from jaxinfer.models.blocks import AttentionBlock
 from jaxinfer.models.description import ModelDescription
 from jaxinfer.planner.layout import Layout
 from jaxinfer.quant.encoding import ceil_div
 from jaxinfer.quant.kv import PAGE_TOKENS
+from jaxinfer.runtime.batches import BatchPacking
 from jaxinfer.runtime.group import DeviceGroup
 from jaxinfer.runtime.programs import Programs, describe_pages, workspace_bytes
 from jaxinfer.runtime.rig import Rig
@@ -35,7 +37,14 @@ class StepPrograms:
     def __init__(self, description: ModelDescription, layout: Layout, rig: Rig) -> None:
         self.layout, self._rig, self._windows = layout, rig, description.cache_windows
         self.stages = cut_into_stages(description, layout)
-        self._programs = Programs(description, layout)
+        modules = [
+            module
+            for blueprint in dict.fromkeys(stage.blueprint for stage in self.stages)
+            for module in blueprint.modules
+        ]
+        ropes = dict.fromkeys(module.attention.rope for module in modules if isinstance(module, AttentionBlock))
+        self.packing = BatchPacking(layout, self._windows, tuple(ropes))
+        self._programs = Programs(self.packing, description.config.hidden_size)
         self._calls: dict[int, list[Call]] = {}
         self.head_group = rig.home_of(self.stages[-1])
 
@@ -98,7 +107,7 @@ class StepPrograms:
             return Call(stage, group, self._programs.embed(blueprint, group, tokens))
         route = None
         if stage.kind == "experts" and is_on_disk and group is self._rig.home_of(stage):
-            experts = blueprint.structure.unflatten(blueprint.arrays)[0].feed_forward
+            experts = blueprint.modules[0].feed_forward
             if tokens * experts.chosen <= 2 * experts.experts:
                 route = self._programs.route(blueprint, group, tokens)
         return Call(stage, group, self._programs.blocks(blueprint, group, tokens), route)

@@ -92,6 +92,8 @@ class DeviceGroup:
                 array = array.addressable_data(0)
                 if os.environ.get(NO_PEER_TO_PEER) == "1":
                     array = np.asarray(array)
+            if self.whole.is_fully_addressable and (self.size == 1 or isinstance(array, np.ndarray)):
+                return jax.device_put(array, self.whole)  # The same, in fewer calls.
             return self.put(Sharded(ArraySpec(array.shape, array.dtype)), dict.fromkeys(self.local_shares, array))
 
         return jax.tree.map(to_all, tree)

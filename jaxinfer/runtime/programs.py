@@ -12,13 +12,12 @@ from jax.stages import Compiled
 from jaxtyping import Array
 
 from jaxinfer.models.blocks import AttentionBlock, Hidden, call_shared
-from jaxinfer.models.description import ModelDescription
 from jaxinfer.models.layers import bind
 from jaxinfer.models.parts import CacheNeed
-from jaxinfer.ops.sharded import Batch, Ops
+from jaxinfer.ops.sharded import Ops
 from jaxinfer.planner.layout import Layout
 from jaxinfer.quant.kv import KVPages, page_specs
-from jaxinfer.runtime.batches import build_batch
+from jaxinfer.runtime.batches import BatchPacking
 from jaxinfer.runtime.group import DeviceGroup, Sharded
 from jaxinfer.runtime.stages import Blueprint
 
@@ -31,9 +30,8 @@ def describe_pages(need: CacheNeed, page_count: int, layout: Layout) -> KVPages:
 class Programs:
     """Compiles each program once, when it is first asked for, on whichever thread asks."""
 
-    def __init__(self, description: ModelDescription, layout: Layout) -> None:
-        self._layout, self._windows = layout, description.cache_windows
-        self._hidden_size = description.config.hidden_size
+    def __init__(self, packing: BatchPacking, hidden_size: int) -> None:
+        self._packing, self._layout, self._hidden_size = packing, packing.layout, hidden_size
         self._compiled: dict[Hashable, Future[Compiled]] = {}
         self._lock = threading.Lock()
 
@@ -47,18 +45,20 @@ class Programs:
         return self._once(("embed", blueprint, group, tokens), group, lower)
 
     def blocks(self, blueprint: Blueprint, group: DeviceGroup, tokens: int) -> Compiled:
-        """`(weights, hidden, pages, batches) -> (hidden, pages)`, with pages and a batch per attention block."""
+        """`(weights, hidden, pages, batches) -> (hidden, pages)`, with pages per attention block."""
 
         def lower() -> Any:
-            layout, windows = self._layout, [self._windows.index(need.window) for need in blueprint.caches]
+            layout, windows = self._layout, [self._packing.windows.index(need.window) for need in blueprint.caches]
             described = [
                 describe_pages(need, layout.page_counts[window], layout)
                 for need, window in zip(blueprint.caches, windows, strict=True)
             ]
             pages = jax.tree.map(group.abstract, described)
-            batches = _whole(group, {window: build_batch([], window, tokens, layout) for window in windows})
+            batches = _indexes(group, self._packing.length(tokens)) if pages else None
             shardings = group.whole, jax.tree.map(lambda array: array.sharding, pages)
-            run = jax.jit(partial(_blocks, blueprint, group.ops, windows), out_shardings=shardings, donate_argnums=2)
+            run = jax.jit(
+                partial(_blocks, blueprint, group.ops, self._packing), out_shardings=shardings, donate_argnums=2
+            )
             return run.lower(_weights(blueprint, group), self._hidden(blueprint, group, tokens), pages, batches)
 
         return self._once(("blocks", blueprint, group, tokens), group, lower)
@@ -109,7 +109,7 @@ class Programs:
 
     def _hidden(self, blueprint: Blueprint, group: DeviceGroup, tokens: int) -> Hidden:
         rows = self._rows(group, tokens)
-        is_mid_parallel_block = blueprint.structure.unflatten(blueprint.arrays)[0].norm is None
+        is_mid_parallel_block = blueprint.modules[0].norm is None
         return Hidden(rows, rows if is_mid_parallel_block else None)
 
 
@@ -128,10 +128,6 @@ def _indexes(group: DeviceGroup, count: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((count,), jnp.int32, sharding=group.whole)
 
 
-def _whole(group: DeviceGroup, tree: Any) -> Any:
-    return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=group.whole), tree)
-
-
 def _modules(blueprint: Blueprint, ops: Ops, weights: Sequence[Array]) -> tuple[Any, ...]:
     modules = blueprint.structure.unflatten(weights)
     for module in modules:
@@ -146,17 +142,17 @@ def _embed(blueprint: Blueprint, ops: Ops, dtype: str, weights: Sequence[Array],
 def _blocks(
     blueprint: Blueprint,
     ops: Ops,
-    windows: Sequence[int],
+    packing: BatchPacking,
     weights: Sequence[Array],
     hidden: Hidden,
     pages: Sequence[KVPages],
-    batches: dict[int, Batch],
+    packed_batches: Array,
 ) -> tuple[Hidden, list[KVPages]]:
     written: list[KVPages] = []
     for block in _modules(blueprint, ops, weights):
         if isinstance(block, AttentionBlock):
-            layer = len(written)
-            hidden, layer_pages = call_shared(block, hidden, pages[layer], batches[windows[layer]])
+            batch = packing.unpack(packed_batches, len(hidden.residual), block.attention)
+            hidden, layer_pages = call_shared(block, hidden, pages[len(written)], batch)
             written.append(layer_pages)
         else:
             hidden = call_shared(block, hidden)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from jaxinfer.models.description import ModelDescription
 from jaxinfer.options import EngineOptions
 from jaxinfer.planner.layout import Layout
 from jaxinfer.runtime import buffers
-from jaxinfer.runtime.batches import PADDING, bucket_for, build_batch, padded
+from jaxinfer.runtime.batches import PADDING, bucket_for, padded
 from jaxinfer.runtime.caches import Caches
 from jaxinfer.runtime.compilation import Call, StepPrograms
 from jaxinfer.runtime.distributed import Cluster
@@ -93,6 +94,7 @@ class Runner:
         except BaseException:
             self.close()
             raise
+        buffers.stop_hoarding()
 
     def _compile_ahead(self, token_buckets: Sequence[int], logit_buckets: Sequence[int]) -> None:
         with suppress(Exception):  # The step that needs the program meets the same error, and reports it.
@@ -156,7 +158,7 @@ class Runner:
             fetches.append(Fetch(self._programs.stages[-1], self._programs.head_group, False))
         self._weights.begin([fetch for fetch in fetches if self._weights.needs_fetching(fetch.stage, fetch.group)])
 
-        hidden = self._run_blocks(blocks, self._embed(embed, padded(token_ids, tokens)), step.chunks)
+        hidden = self._run_blocks(blocks, self._embed(embed, padded(token_ids, tokens)), embed.group, step.chunks)
         done, last = self._read_out(hidden.residual, blocks[-1].group, step.readouts)
 
         def finish() -> list[TokenResult]:
@@ -174,24 +176,21 @@ class Runner:
         places = np.where(token_ids == PADDING, PADDING, np.arange(len(token_ids), dtype=np.int32))
         return self._run(call.program, call.group, table, call.group.replicate(places))
 
-    def _run_blocks(self, calls: Sequence[Call], hidden: Hidden, chunks: Sequence[Chunk]) -> Hidden:
-        tokens = len(hidden.residual)
-        batches: dict[tuple[DeviceGroup, int], Any] = {}
-        previous = None
+    def _run_blocks(
+        self, calls: Sequence[Call], hidden: Hidden, previous: DeviceGroup, chunks: Sequence[Chunk]
+    ) -> Hidden:
+        batches_on = cache(
+            partial(DeviceGroup.replicate, tree=self._programs.packing.pack(chunks, len(hidden.residual)))
+        )
         for stage, group, program, route in calls:
             if group is not previous:
                 hidden, previous = group.replicate(hidden), group
             layers = self._caches.by_stage[stage]
-            for layer in layers:
-                if (group, layer.window_index) not in batches:
-                    batch = build_batch(chunks, layer.window_index, tokens, self.layout)
-                    batches[group, layer.window_index] = group.replicate(batch)
-            own_batches = {layer.window_index: batches[group, layer.window_index] for layer in layers}
-
+            batches = batches_on(group) if layers else None
             weights = self._weights.take(stage)
             if route is not None:
                 weights = self._weights.add_experts(stage, np.flatnonzero(route(weights, hidden)).tolist())
-            hidden, written = self._run(program, group, weights, hidden, [layer.pages for layer in layers], own_batches)
+            hidden, written = self._run(program, group, weights, hidden, [layer.pages for layer in layers], batches)
             del weights  # A streamed stage's room is needed for the fetch that the next `take` starts.
             for layer, pages in zip(layers, written, strict=True):
                 layer.pages = pages

@@ -30,6 +30,11 @@ class Blueprint:
     arrays: tuple[Sharded, ...]
     caches: tuple[CacheNeed, ...]
 
+    @cached_property
+    def modules(self) -> tuple[Any, ...]:
+        """With descriptions in place of their arrays."""
+        return self.structure.unflatten(self.arrays)
+
     def __hash__(self) -> int:
         return self._hash
 
@@ -98,5 +103,5 @@ def excerpt_blueprint(embedding: Stage, tokens: int) -> Blueprint:
         arrays = {name: replace(array, piece=specs[name]) for name, array in table.arrays.items()}
         return replace(table, arrays=arrays, outputs=tokens)
 
-    modules = embedding.blueprint.structure.unflatten(embedding.blueprint.arrays)
+    modules = embedding.blueprint.modules
     return _blueprint(jax.tree.map(shorten, modules, is_leaf=lambda node: isinstance(node, QuantizedTensor)), [])

@@ -42,6 +42,8 @@ def configure_jax(layout: Layout, hosts: int = 1) -> None:
     jax.config.update("jax_num_cpu_devices", max(cpu_devices, jax.config.jax_num_cpu_devices))  # type: ignore[attr-defined]
     if layout.platform == "cpu":
         jax.config.update("jax_platforms", "cpu")
+        # The kernels use every core, so dispatching from one thread while another computes only takes a core from them.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
         return
     jax.config.update("jax_platforms", "cuda,cpu")
     jax.config.update("jax_cuda_visible_devices", ",".join(map(str, sorted(indexes))))
