@@ -1,12 +1,15 @@
 """Other ways to write a conversation that the protocols allow and a chat template refuses.
 
-Each takes normalized messages, leaves them as they were, and loses no text.
+Each takes normalized messages or tools, leaves them as they were, and loses no text.
 """
 
+from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any
 
 Messages = list[dict[str, Any]]
+
+_PLAIN_TYPES = ("string", "number", "integer", "boolean", "array", "object")
 
 
 def one_system_message(messages: Messages) -> Messages:
@@ -45,3 +48,25 @@ def no_user_after_result(messages: Messages) -> Messages:
         else:
             arranged.append(message)
     return arranged
+
+
+def with_plain_types(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Command R's and Hermes' templates write each parameter as a Python type, and fail on much that schemas allow."""
+    function = tool["function"]
+    properties = function["parameters"].get("properties")
+    plain = {
+        name: {"description": "", **_plain_type(schema)}
+        for name, schema in (properties.items() if isinstance(properties, Mapping) else ())
+    }
+    return {**tool, "function": {**function, "parameters": {**function["parameters"], "properties": plain}}}
+
+
+def _plain_type(schema: Any) -> dict[str, Any]:
+    plain = {key: value for key, value in schema.items() if value is not None} if isinstance(schema, Mapping) else {}
+    named = plain.pop("type", None)
+    kinds = [kind for kind in (named if isinstance(named, list) else [named]) if kind in _PLAIN_TYPES]
+    if len(kinds) > 1:
+        kinds = [kind for kind in kinds if kind not in ("array", "object")] or kinds[:1]
+    if kinds == ["object"]:
+        plain["additionalProperties"] = _plain_type(plain.get("additionalProperties"))
+    return plain | ({"type": kinds if len(kinds) > 1 else kinds[0]} if kinds else {})

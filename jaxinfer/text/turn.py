@@ -1,5 +1,6 @@
 """One assistant turn in a model's own dialect: the prompt that asks for it, the grammar it obeys, and its parser."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,13 +11,13 @@ from jaxinfer.text.chat_template import choose_template, reads_tools
 from jaxinfer.text.grammar import GrammarKind, to_lark
 from jaxinfer.text.lark import LarkBuilder
 from jaxinfer.text.messages import normalize_messages, normalize_tools
-from jaxinfer.text.rearrange import one_system_message
+from jaxinfer.text.rearrange import one_system_message, with_plain_types
 from jaxinfer.text.reasoning import Reasoning, ReasoningParser, detect_reasoning_syntax, reasoning_syntax_named
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tools import hermes
 from jaxinfer.text.tools.fallback import inline_tools
 from jaxinfer.text.tools.parser import ToolCallParser
-from jaxinfer.text.tools.syntax import Schemas, ToolCall
+from jaxinfer.text.tools.syntax import Schemas, ToolCall, without_lookaround
 from jaxinfer.text.tools.table import detect_tool_syntax, tool_syntax_named
 
 Piece = str | Reasoning | ToolCall
@@ -145,20 +146,25 @@ class Turn:
                     holder[key] = self._syntax.template_call_id(str(holder[key]))
         render = partial(
             self._tokenizer.apply_chat_template,
-            tools=tools,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             chat_template_kwargs=conversation.template_kwargs,
         )
         try:
-            return render(messages)
-        except RequestError:
-            if (rearranged := self._syntax.rearrange(one_system_message(messages))) == messages:
-                raise
-        return render(rearranged)
+            return render(messages, tools=tools)
+        except RequestError as error:
+            refusal = error
+        rearranged = self._syntax.rearrange(one_system_message(messages))
+        if rearranged != messages:
+            with contextlib.suppress(RequestError):
+                return render(rearranged, tools=tools)
+        if (plain_tools := list(map(with_plain_types, tools))) != tools:
+            with contextlib.suppress(RequestError):
+                return render(rearranged, tools=plain_tools)
+        raise refusal
 
     def _calls_rule(self, lark: LarkBuilder) -> str:
-        schemas = {name: self._schemas[name] for name in self._choice.names or self._schemas}
+        schemas = {name: without_lookaround(self._schemas[name]) for name in self._choice.names or self._schemas}
         return lark.rule(self._syntax.grammar(lark, schemas, self._choice.parallel))
 
     def _reasoning_rule(self, lark: LarkBuilder) -> str:

@@ -261,3 +261,30 @@ def test_xml_call_is_read_without_its_opener():
     text = "I will look.\n" + REPLIES["qwen3_coder"].removeprefix("<tool_call>\n")
     assert read(make_turn("qwen3_coder"), text) == ("", "I will look.", CALLS)
     assert read(make_turn("qwen3_coder"), "Write <function=f> there.") == ("", "Write <function=f> there.", [])
+
+
+@pytest.mark.parametrize(
+    ("schema", "written"),
+    [
+        ({"type": ["string", "null"], "description": "A place"}, "where: str"),
+        ({"type": ["string", "integer", "object"]}, "where: Union[str,int]"),
+        ({"type": "object"}, "where: Dict[str, "),
+        ({"type": "object", "additionalProperties": {"type": ["integer", "null"]}}, "where: Dict[str, int]"),
+        ({"type": "null"}, "where: "),
+        (True, "where: "),
+    ],
+)
+def test_command_r_is_shown_parameters_that_its_template_cannot_write(schema, written):
+    tools = [{"function": {"name": "go", "parameters": {"required": ["where"], "properties": {"where": schema}}}}]
+    assert written in make_turn(tokenizer=byte_tokenizer(public_template("command-r-plus")), tools=tools).prompt
+
+
+@pytest.mark.parametrize("syntax", ["hermes", "qwen3_coder"])
+def test_required_call_passes_over_a_pattern_that_looks_ahead_and_keeps_the_others(syntax):
+    patterns = {"to": r"^(?!\.)[a-z.]+@[a-z]+$", "pattern": "^[0-9]+$"}
+    properties = {name: {"type": "string", "pattern": pattern} for name, pattern in patterns.items()}
+    tools = [{"function": {"name": "send", "parameters": {"properties": properties}}}]
+    grammar = compile_turn(make_turn(syntax, tools=tools, tool_choice=ToolChoice(required=True)))
+    for value, is_allowed in [("12", True), ("ab", False)]:
+        call = tool_syntax_named(syntax).write(ToolCall("send", {"to": "a@b", "pattern": value}))
+        assert accepts(grammar, BYTES, call) == is_allowed

@@ -13,6 +13,7 @@ Schemas = Mapping[str, Mapping[str, Any]]
 """The JSON schema of each tool's arguments, by the tool's name."""
 
 _ESCAPE_OR_QUOTE = re.compile(r'\\.|"', re.DOTALL)
+_LOOKAROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # back-references and word boundaries too
 _BETWEEN_VALUES = re.compile(r"[\s;,]*")
 
 
@@ -100,6 +101,19 @@ def closed(schema: Mapping[str, Any]) -> dict[str, Any]:
         and all(name in list(properties) for name in (required if isinstance(required, Sequence) else ()))
     )
     return {"type": "object", **({"additionalProperties": False} if is_plain else {}), **schema}
+
+
+def without_lookaround(schema: Any) -> Any:
+    """A grammar cannot follow such a `pattern`, and zod writes one for every e-mail address."""
+    if isinstance(schema, list):
+        return list(map(without_lookaround, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    return {
+        key: value if key in ("const", "enum") else without_lookaround(value)
+        for key, value in schema.items()
+        if not (key == "pattern" and isinstance(value, str) and _LOOKAROUND.search(value))
+    }
 
 
 def _call_from_object(item: Any, name_key: str) -> ToolCall:
