@@ -10,8 +10,11 @@ WRAPPER_PREFIXES = re.compile(r"(?:_orig_mod\.|module\.)*(?:language_model\.)?(?
 """What `torch.compile`, data parallelism and the multimodal classes of transformers 4 and 5 put before a name."""
 OTHER_MODALITIES = ("vision_tower.", "vision_model.", "visual.", "multi_modal_projector.", "audio_tower.")
 DERIVED_BUFFERS = (".inv_freq", ".original_inv_freq", ".cos_cached", ".sin_cached", ".position_ids", ".masked_bias")
-CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point")
-"""For a cache that another engine would quantize with fixed scales."""
+CACHE_SCALES = (
+    *(".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point"),
+    *(".self_attn.q_scale", ".self_attn.q_zero_point", ".self_attn.prob_scale"),
+)
+"""For a cache and an attention that another engine would quantize with fixed scales."""
 MIXTRAL_NAMES = {".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w2.": ".down_proj.", ".w3.": ".up_proj."}
 STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 MAX_TENSORS = 1 << 20
