@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from jaxinfer.engine.outputs import RequestOutput
+from jaxinfer.engine.outputs import RequestOutput, merged
 from jaxinfer.errors import JaxinferError, RequestError
 
 MAX_UNREAD_ENTRIES = 500_000
@@ -33,7 +33,7 @@ class Mailbox:
                 )
             for choice in output.outputs:
                 self._unread_entries += len(choice.token_ids) + sum(map(len, choice.logprobs or ()))
-            self._unread = _merged(self._unread, output) if self._unread else output
+            self._unread = merged(self._unread, output) if self._unread else output
             self._is_finished = output.finished
         if output.finished or not self.holds_until_finished:
             self._wake_reader()
@@ -61,13 +61,3 @@ class Mailbox:
             wake, self._wake = self._wake, None
         if wake:
             wake()
-
-
-def _merged(earlier: RequestOutput, later: RequestOutput) -> RequestOutput:
-    choices = {choice.index: choice for choice in earlier.outputs}
-    for choice in later.outputs:
-        if choices.setdefault(choice.index, choice) is not choice:
-            choices[choice.index].extend(choice)
-    earlier.outputs = [choices[index] for index in sorted(choices)]
-    earlier.finished = later.finished
-    return earlier

@@ -85,3 +85,14 @@ class EngineStats:
     """Spent submitting steps. On a CPU that can include running them."""
     wait_seconds_total: float = 0.0
     """Spent waiting for submitted steps."""
+
+
+def merged(earlier: RequestOutput, later: RequestOutput) -> RequestOutput:
+    """Extends `earlier` in place."""
+    choices = {choice.index: choice for choice in earlier.outputs}
+    for choice in later.outputs:
+        if choices.setdefault(choice.index, choice) is not choice:
+            choices[choice.index].extend(choice)
+    earlier.outputs = [choices[index] for index in sorted(choices)]
+    earlier.finished = later.finished
+    return earlier

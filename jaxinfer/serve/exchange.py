@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from jaxinfer.engine.outputs import RequestOutput
+from jaxinfer.engine.outputs import RequestOutput, merged
 from jaxinfer.engine.sampling_params import MAX_LOGPROBS, SamplingParams
 from jaxinfer.errors import RequestError
 from jaxinfer.serve import limits
@@ -36,6 +36,7 @@ class Exchange(contextlib.ExitStack):
         self._started = time.monotonic()
         self._streams: list[AsyncStream] = []
         self._lengths: defaultdict[int, Counter[int]] = defaultdict(Counter)  # by prompt, then by choice
+        self._wants_logprobs = False
         self._body_bytes = 0
         self._threads = service.small_work
         self.callback(lambda: service.large_bodies.give_back(self._body_bytes))
@@ -56,7 +57,11 @@ class Exchange(contextlib.ExitStack):
     async def submit(self, prompts: Sequence[list[int]], params: SamplingParams) -> None:
         self.usage.prompt_tokens = sum(map(len, prompts))
         if params.prompt_logprobs is not None:
-            self._check_prompt_scores(self.usage.prompt_tokens * params.n * (params.prompt_logprobs + 1))
+            count = self.usage.prompt_tokens * params.n * (params.prompt_logprobs + 1)
+            if count > (limit := self._max_logprobs):
+                raise RequestError(f"The request asks for {count} log-probabilities of prompts; the limit is {limit}.")
+        self._wants_logprobs = params.logprobs is not None
+        self._hold_token_rules(len(prompts), params)
         self._hold(self.service.prompt_tokens, self.usage.prompt_tokens)
         for token_ids in prompts:
             stream = await self.service.llm.submit({"prompt_token_ids": token_ids}, params)
@@ -85,6 +90,8 @@ class Exchange(contextlib.ExitStack):
 
     async def results(self) -> list[RequestOutput]:
         """Each prompt's whole output."""
+        if self._wants_logprobs:
+            return await self._results_with_logprobs()
         outputs = await asyncio.gather(*(stream.result() for stream in self._streams))
         return [self._counted(index, output) for index, output in enumerate(outputs)]
 
@@ -104,10 +111,29 @@ class Exchange(contextlib.ExitStack):
             self.service.metrics.observe_decoding(output.metrics, max(lengths.values(), default=0))
         return output
 
-    def _check_prompt_scores(self, count: int) -> None:
-        limit = max(limits.MAX_PROMPT_LOGPROBS, (MAX_LOGPROBS + 1) * self.service.llm.max_model_len)
-        if count > limit:
-            raise RequestError(f"The request asks for {count} log-probabilities of prompts; the limit is {limit}.")
+    @property
+    def _max_logprobs(self) -> int:
+        return max(limits.MAX_REPLY_LOGPROBS, (MAX_LOGPROBS + 1) * self.service.llm.max_model_len)
+
+    async def _results_with_logprobs(self) -> list[RequestOutput]:
+        """Counted as they come: few outputs are as long as `max_tokens` allows."""
+        results: dict[int, RequestOutput] = {}
+        count = 0
+        async with contextlib.aclosing(self.outputs()) as outputs:
+            async for index, output in outputs:
+                count += sum(len(scores) for choice in output.outputs for scores in choice.logprobs or ())
+                if count > self._max_logprobs:
+                    raise RequestError(
+                        f"The reply has grown past the limit of {self._max_logprobs} log-probabilities. "
+                        "Stream it, or ask for fewer choices or tokens."
+                    )
+                results[index] = merged(results[index], output) if index in results else output
+        return [results[index] for index in sorted(results)]
+
+    def _hold_token_rules(self, prompts: int, params: SamplingParams) -> None:
+        """The engine builds a table of these for each choice, while every other request waits."""
+        entries = len(params.logit_bias or ()) + len(params.stop_token_ids or ())
+        self._hold(self.service.token_rules, prompts * params.n * entries)
 
     def _hold(self, quota: Quota, amount: int) -> None:
         quota.take(amount)

@@ -54,6 +54,7 @@ class Service:
 
         self.sequences = Quota(limits.MAX_OPEN_SEQUENCES, "sequences")
         self.prompt_tokens = Quota(max(limits.MAX_OPEN_PROMPT_TOKENS, 4 * llm.max_model_len), "prompt tokens")
+        self.token_rules = Quota(limits.MAX_OPEN_TOKEN_RULES, "entries of logit_bias and stop_token_ids in all choices")
         self.large_bodies = Quota(limits.MAX_LARGE_BODIES_BYTES, "bytes of large requests")
         self.small_work = ThreadPoolExecutor(2, "jaxinfer-request")
         self.large_work = ThreadPoolExecutor(1, "jaxinfer-large-request")

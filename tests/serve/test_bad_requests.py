@@ -52,6 +52,12 @@ def error_of(response, status=400):
         (COMPLETE, {"logprobs": 21}, "20"),
         (COMPLETE, {"prompt": "a" * 4000, "echo": True, "logprobs": 20, "n": 8}, "500000"),
         (COMPLETE, {"suffix": "a"}, "suffix is not supported"),
+        (COMPLETE, {"bad_words": ["a"]}, "bad_words is not supported"),
+        (COMPLETE, {"allowed_token_ids": [3]}, "allowed_token_ids is not supported"),
+        (CHAT, {"cache_salt": "team"}, "cache_salt is not supported"),
+        (CHAT, {"structured_outputs": {"structural_tag": "{}"}}, "structural_tag is not supported"),
+        (CHAT, {"logit_bias": dict.fromkeys(range(10_000), 1), "n": 128}, "1280000 entries of logit_bias"),
+        (COMPLETE, {"prompt": ["a"] * 200, "stop_token_ids": [3] * 6000}, "1200000 entries of logit_bias"),
         (MESSAGES, {"max_tokens": None}, "max_tokens"),
         (MESSAGES, {"messages": [{"role": "robot", "content": "Hi"}]}, "messages.0.role"),
         (MESSAGES, {"tools": [{"name": "f"}]}, "tools.0.input_schema"),
@@ -176,3 +182,15 @@ def test_wrong_type_anywhere_in_a_request_is_never_a_server_error(start, syntax)
         server.post(path, **request)
         for body in replacements(request):
             assert server.http.post(path, json=body).status_code in (200, 400), body
+
+
+def test_whole_reply_is_stopped_once_it_holds_too_many_log_probabilities(start, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_REPLY_LOGPROBS", 0)
+    server = start()
+    server.llm.max_model_len = 2  # which allows 42
+    request = {"prompt": ["a", "b"], "logprobs": 0}
+    choices = server.complete(**request, n=3)["choices"]
+    assert [(each["index"], each["text"]) for each in choices] == list(enumerate(["Hello"] * 6))
+    assert "limit of 42" in error_of(server.http.post(COMPLETE, json=request | {"n": 4}))
+    wait_until(lambda: server.llm.stats().requests_running == 0)
+    assert len(server.chunks(COMPLETE, **request, n=4)) == 48

@@ -136,6 +136,17 @@ def test_client_that_stops_reading_holds_up_only_its_own_stream(start):
     wait_until(lambda: server.llm.streams[0].is_closed)
 
 
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux drops such a client")
+def test_client_that_reads_nothing_is_dropped(start, monkeypatch):
+    monkeypatch.setattr(limits, "STALLED_CLIENT_SECONDS", 1)
+    server = start()
+    server.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    server.llm.say("a" * 4000)
+    with send_request(server, CHAT, {"messages": HI, "stream": True, "n": 128}):
+        wait_until(lambda: server.llm.streams and server.llm.streams[0].is_closed, seconds=30)
+        wait_until(lambda: server.service.sequences.used == 0)
+
+
 def test_draining_finishes_running_requests_and_fails_those_past_the_deadline(start):
     server = start(shutdown_timeout=600)
     server.llm.say("a", then_wait=True)

@@ -42,6 +42,7 @@ class StructuredOutputs(Shape):
     regex: str | None = None
     choice: list[Any] | None = None
     grammar: str | None = None
+    structural_tag: Any = None
 
 
 class Sampling(Shape):
@@ -85,6 +86,9 @@ class GenerationRequest(Sampling):
     use_beam_search: bool = False
     suffix: str = ""
     truncate_prompt_tokens: int | None = None
+    bad_words: Any = None
+    allowed_token_ids: Any = None
+    cache_salt: Any = None
 
     def sampling_params(self, *, default_max_tokens: int | None, logprobs: int | None, **others: Any) -> SamplingParams:
         _refuse(
@@ -92,6 +96,10 @@ class GenerationRequest(Sampling):
             use_beam_search=self.use_beam_search,
             suffix=self.suffix,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
+            bad_words=self.bad_words,
+            allowed_token_ids=self.allowed_token_ids,
+            cache_salt=self.cache_salt,
+            structural_tag=self.structured_outputs and self.structured_outputs.structural_tag,
         )
         asked = (limit for limit in (self.max_completion_tokens, self.max_tokens) if limit is not None)
         shared = {name: getattr(self, name) for name in Sampling.model_fields}
