@@ -44,7 +44,7 @@ def test_a_row_gets_the_same_bits_alone_and_in_a_batch(name, exact):
 
 def test_padding_rows_are_not_computed():
     tensor, _ = random_tensor(ENCODINGS["float32"], 64, 32)
-    tensor.arrays["codes"][:] = np.nan
+    tensor.arrays["codes"].view(np.float32)[:] = np.nan
     x = activations(16, 32)
     x[5:] = 0
     result = multiply(x, tensor)

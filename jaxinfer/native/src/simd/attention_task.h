@@ -74,7 +74,8 @@ ALWAYS_INLINE void weigh_scores(float* scores, int first, int end, int first_see
   Floats largest = splat(maximum);
   for (int key = first; key < end; key += kLanes) {
     const Ints keys = lane_numbers() + key;
-    const Floats seen = (keys >= first_seen) & (keys < end_seen) ? load<Floats>(scores + key - first) : splat(kHidden);
+    const Ints is_seen = (keys >= first_seen) & (keys < end_seen);
+    const Floats seen = is_seen ? load<Floats>(scores + key - first) : splat(kHidden);
     store(scores + key - first, seen);
     largest = max(largest, seen);
   }
