@@ -142,11 +142,12 @@ def _device_usage(problem: Problem, setup: Setup, weights: list[int]) -> tuple[t
             slot[group] = max(slot[group], weight_bytes)
 
     makes_logits = setup.placements[-1].tier == "device" or problem.target.devices_are_host
-    workspace = device_workspace_bytes(problem, setup, makes_logits=makes_logits)
+    workspace = [device_workspace_bytes(problem, setup, makes_logits=False)] * len(setup.groups)
+    workspace[-1] = device_workspace_bytes(problem, setup, makes_logits=makes_logits)
     return tuple(
         tuple(
             DeviceUsage(
-                device, resident[at], cache[at], workspace, _SLOTS * slot[at], device.overhead_bytes(len(group))
+                device, resident[at], cache[at], workspace[at], _SLOTS * slot[at], device.overhead_bytes(len(group))
             )
             for device in group
         )

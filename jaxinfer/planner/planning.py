@@ -46,7 +46,7 @@ def _layout(problem: Problem, setup: Setup, usage: Usage) -> Layout:
         platform=problem.target.platform,
         device_groups=tuple(tuple(device.index for device in group) for group in setup.groups),
         device_budget_bytes=None if problem.target.devices_are_host else budgets,
-        workspace_bytes=usage.devices[0].workspace_bytes,
+        workspace_bytes=usage.devices[-1].workspace_bytes,
         placements=setup.placements,
         kernels=problem.backend.name,
         activation_type=problem.activation_type,
