@@ -26,6 +26,10 @@ _END_OF_MESSAGE = "JAXINFER_MESSAGE_ENDS_HERE "
 _idle_workers: queue.LifoQueue[subprocess.Popen[bytes]] = queue.LifoQueue()
 
 
+class TemplateRefusalError(RequestError):
+    """The template raised, as opposed to running out of time."""
+
+
 def choose_template(templates: Mapping[str, str], *, with_tools: bool) -> str | None:
     return templates["tool_use"] if with_tools and "tool_use" in templates else templates.get("default")
 
@@ -118,7 +122,7 @@ def _render(template: str, variables: Mapping[str, Any]) -> str:
         raise RequestError(f"The chat template failed: {cause}.")
     reply = json.loads(line)
     if "error" in reply:
-        raise RequestError(f"The chat template failed: {reply['error']}")
+        raise TemplateRefusalError(f"The chat template failed: {reply['error']}")
     return reply["text"]
 
 

@@ -1,6 +1,7 @@
 """Structured output: compiles a schema, regex, choice or grammar with llguidance, and says which tokens may follow."""
 
 import json
+import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -22,6 +23,7 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separ
 # Otherwise required text must be spelled as the tokenizer would spell it, which fails where that is with a token that
 # llguidance counts as special (`<think>`), or where the tokenizer normalizes it.
 _ANY_SPELLING = '%llguidance {"no_forcing": true}\n'
+_PLACE_IN_SOURCE = re.compile(r"^(?:at )?\d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)
 
 
 class Grammar:
@@ -55,7 +57,7 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise RequestError(f"The output's grammar cannot be followed: {self._matcher.get_error()[:500].strip()}")
+            raise RequestError(f"The output's grammar cannot be followed: {_explain(self._matcher.get_error())}")
 
 
 class GrammarCompiler:
@@ -111,7 +113,7 @@ def to_lark(kind: GrammarKind, spec: Any) -> str:
     if kind == "choice":
         if not isinstance(spec, list | tuple) or not spec or not all(isinstance(choice, str) for choice in spec):
             raise RequestError("choice must be a list of at least one string.")
-        return "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in spec)
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(quote, spec))
     if kind == "regex":
         return f"start: /{llguidance.regex_to_lark(text, 'd')}/"
     try:
@@ -127,3 +129,14 @@ def json_rule(schema: Mapping[str, Any] | bool, *, lenient: bool = False) -> str
         raise RequestError("A JSON schema must be an object.")
     options = _JSON_STYLE | {"lenient": lenient, "coerce_one_of": lenient}
     return "%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
+
+
+def quote(text: str) -> str:
+    """As a Lark string, which unlike JSON's may not hold DEL."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _explain(error: str) -> str:
+    """llguidance quotes our grammar, not what the caller wrote, and advises an option that the caller cannot set."""
+    cause = _PLACE_IN_SOURCE.sub("", error)[:500].strip()
+    return "oneOf works only if its cases clearly exclude each other. Use anyOf." if "coerce_one_of" in cause else cause

@@ -1,12 +1,11 @@
 """Assembles one grammar, in llguidance's dialect of Lark, from literals, schemas and other grammars."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.text.grammar import json_rule
+from jaxinfer.text.grammar import json_rule, quote
 
 _ANY_TEXT = "/(?s:.*)/"
 _MARKER = re.compile(r"(<[^<>\s]+>|\[[A-Z_/]+\])")
@@ -29,7 +28,7 @@ class LarkBuilder:
         """A marker that is a token of its own is named by id, as llguidance never lets text match a special token."""
         parts = filter(None, _MARKER.split(text))
         return " ".join(
-            f"<[{self._added_tokens[part]}]>" if part in self._added_tokens and _MARKER.match(part) else _quote(part)
+            f"<[{self._added_tokens[part]}]>" if part in self._added_tokens and _MARKER.match(part) else quote(part)
             for part in parts
         )
 
@@ -52,22 +51,18 @@ class LarkBuilder:
         if not all(isinstance(bound, int | None) for bound in (min_chars, max_chars)):
             raise RequestError("minLength and maxLength must be whole numbers.")
         conditions = [f"/(?s:.{{{min_chars or 0},{'' if max_chars is None else max_chars}}})/"]
-        conditions += [f"~({_ANY_TEXT} {_quote(text)} {_ANY_TEXT})" for text in (end, *without)]
+        conditions += [f"~({_ANY_TEXT} {quote(text)} {_ANY_TEXT})" for text in (end, *without)]
         if isinstance(pattern, str):
             conditions.append(_search_pattern(pattern))
         text = self._define("TEXT", " & ".join(conditions))
         if end in self._added_tokens:
             return f"{text} {self.literal(end)}"
-        return self._define("rule", f"{text} {_quote(end)}", attributes="[lazy]")
+        return self._define("rule", f"{text} {quote(end)}", attributes="[lazy]")
 
     def _define(self, prefix: str, expression: str, attributes: str = "") -> str:
         name = f"{prefix}_{len(self._lines)}"
         self._lines.append(f"{name}{attributes}: {expression}")
         return name
-
-
-def _quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
 
 
 def _search_pattern(pattern: str) -> str:

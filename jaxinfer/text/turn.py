@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.text.chat_template import choose_template, reads_tools
+from jaxinfer.text.chat_template import TemplateRefusalError, choose_template, reads_tools
 from jaxinfer.text.grammar import GrammarKind, to_lark
 from jaxinfer.text.lark import LarkBuilder
-from jaxinfer.text.messages import normalize_messages, normalize_tools
+from jaxinfer.text.messages import normalize_messages, normalize_tools, text_of
 from jaxinfer.text.rearrange import one_system_message, with_plain_types
 from jaxinfer.text.reasoning import Reasoning, ReasoningParser, detect_reasoning_syntax, reasoning_syntax_named
 from jaxinfer.text.tokenizer import Tokenizer
@@ -101,6 +101,7 @@ class Turn:
         )
         self.prompt = self._render(conversation)
         self._prompt_end = self.prompt[-256:].rstrip()
+        self._starts_in_reasoning = self._leaves_reasoning_open(conversation)
 
     @property
     def needs_special_tokens(self) -> bool:
@@ -125,8 +126,7 @@ class Turn:
     def parser(self) -> ReplyParser:
         reasoning = None
         if self._reasoning:
-            opened = self._prompt_end.endswith(self._reasoning.opener)
-            reasoning = ReasoningParser(self._reasoning, opened_by_prompt=opened)
+            reasoning = ReasoningParser(self._reasoning, opened_by_prompt=self._starts_in_reasoning)
         return ReplyParser(reasoning, ToolCallParser(self._syntax, self._schemas, parallel=self._choice.parallel))
 
     def _check_choice(self) -> None:
@@ -152,16 +152,23 @@ class Turn:
         )
         try:
             return render(messages, tools=tools)
-        except RequestError as error:
+        except TemplateRefusalError as error:
             refusal = error
         rearranged = self._syntax.rearrange(one_system_message(messages))
         if rearranged != messages:
-            with contextlib.suppress(RequestError):
+            with contextlib.suppress(TemplateRefusalError):
                 return render(rearranged, tools=tools)
         if (plain_tools := list(map(with_plain_types, tools))) != tools:
-            with contextlib.suppress(RequestError):
+            with contextlib.suppress(TemplateRefusalError):
                 return render(rearranged, tools=plain_tools)
         raise refusal
+
+    def _leaves_reasoning_open(self, conversation: Conversation) -> bool:
+        if not self._reasoning:
+            return False
+        opener, closer = self._reasoning
+        begun = text_of(conversation.messages[-1].get("content"), "") if conversation.continue_final_message else ""
+        return self._prompt_end.endswith(opener) or (begun.lstrip().startswith(opener) and closer not in begun)
 
     def _calls_rule(self, lark: LarkBuilder) -> str:
         schemas = {name: without_lookaround(self._schemas[name]) for name in self._choice.names or self._schemas}
@@ -172,7 +179,7 @@ class Turn:
         if not self._reasoning or self._prompt_end.endswith(self._reasoning.closer):
             return ""
         opener, closer = self._reasoning
-        opened = self._prompt_end.endswith(opener)
+        opened = self._starts_in_reasoning
         # Qwen3-Coder has the token and never thinks, so the template must know of it too.
         if not opened and not (opener in self._tokenizer.added_tokens and closer in self._template):
             return ""

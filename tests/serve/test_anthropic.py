@@ -56,3 +56,9 @@ def test_image_is_refused_in_anthropics_error_shape(server):
     with pytest.raises(anthropic.BadRequestError, match="only text") as caught:
         server.anthropic().messages.create(model="any", max_tokens=5, messages=[{"role": "user", "content": [image]}])
     assert (caught.value.body["type"], caught.value.body["error"]["type"]) == ("error", "invalid_request_error")
+
+
+def test_plain_text_document_is_read_as_text(server):
+    document = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Notes."}}
+    server.post("/v1/messages", messages=[{"role": "user", "content": [document, "Sum up."]}], max_tokens=5)
+    assert server.llm.last_prompt == "<user>Notes.\nSum up.\n<assistant>"

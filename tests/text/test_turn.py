@@ -288,3 +288,11 @@ def test_required_call_passes_over_a_pattern_that_looks_ahead_and_keeps_the_othe
     for value, is_allowed in [("12", True), ("ab", False)]:
         call = tool_syntax_named(syntax).write(ToolCall("send", {"to": "a@b", "pattern": value}))
         assert accepts(grammar, BYTES, call) == is_allowed
+
+
+@pytest.mark.parametrize(
+    ("begun", "reasoning", "content"), [("<think>Hm", "a", "b"), ("<think>Hm</think>So", "", "a</think>b")]
+)
+def test_reasoning_that_a_continued_message_left_open_goes_on(begun, reasoning, content):
+    turn = make_turn(messages=[*HI, {"role": "assistant", "content": begun}], continue_final_message=True)
+    assert read(turn, "a</think>b") == (reasoning, content, [])

@@ -114,6 +114,8 @@ def _translate(message: Message, where: str) -> Iterator[Json]:
         match block:
             case str(text) | {"type": "text", "text": str(text)}:
                 texts.append(text)
+            case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+                texts.append(text)
             case {"type": "thinking", "thinking": str(thought)}:
                 thoughts.append(thought)
             case {"type": "redacted_thinking"}:
