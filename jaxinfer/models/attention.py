@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxinfer.models.config import ModelConfig
@@ -35,7 +36,7 @@ class Attention(UsesOps):
         qkv = qkv or [matrix(f"{scope}.{name}_proj", axis, hidden) for name, axis in zip("qkv", axes, strict=True)]
         self.qkv = Expand(qkv, bias=qkv_bias)
         self.output = Contract(matrix(f"{scope}.o_proj", hidden, axes[0]), bias=output_bias)
-        self.query_norm, self.key_norm = qk_norms or (None, None)
+        self.qk_norms = nnx.List(qk_norms or ())
         self.rope, self.head_dim, self.window = rope, config.head_dim, window
         self.scale = scale or config.head_dim**-0.5
 
@@ -43,8 +44,8 @@ class Attention(UsesOps):
         self, x: Float[Array, "tokens hidden"], pages: KVPages, batch: Batch
     ) -> tuple[Float[Array, "tokens hidden"], KVPages]:
         queries, keys, values = (y.reshape(len(x), -1, self.head_dim) for y in self.qkv(x))
-        if self.query_norm is not None and self.key_norm is not None:
-            queries, keys = self.query_norm(queries), self.key_norm(keys)
+        if self.qk_norms:
+            queries, keys = self.qk_norms[0](queries), self.qk_norms[1](keys)
         queries, keys = self.rope(queries, batch.rotations), self.rope(keys, batch.rotations)
         attended, pages = self.ops.attend(queries, keys, values, pages, batch, self.scale, self.window)
         return self.output(attended.reshape(len(x), -1)), pages

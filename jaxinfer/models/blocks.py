@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxinfer.models.attention import Attention
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.feed_forward import Experts, GatedMLP
-from jaxinfer.models.layers import Expand, Norm, UsesOps
+from jaxinfer.models.layers import Expand, Norm, UsesOps, parameter
 from jaxinfer.models.weights import Axis, Matrix, matrix
 from jaxinfer.ops.sharded import Batch
 from jaxinfer.quant.kv import KVPages
@@ -34,7 +34,7 @@ def _vocab_matrix(config: ModelConfig, scope: str) -> Matrix:
 
 class Embedding(UsesOps):
     def __init__(self, config: ModelConfig, *, scale: float = 1.0) -> None:
-        self.table = nnx.Param(_vocab_matrix(config, EMBEDDING))
+        self.table = parameter(_vocab_matrix(config, EMBEDDING))
         self.width, self.scale = config.hidden_size, scale
 
     def __call__(self, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:

@@ -1,6 +1,7 @@
 """The layers that hold weights: projections and norms."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,11 @@ from jaxtyping import Array, Float
 from jaxinfer.models.sharding import split_of
 from jaxinfer.models.weights import Axis, Matrix, Vector, bias_of
 from jaxinfer.ops.sharded import Ops, Routing
+
+
+def parameter(placeholders: Any) -> "nnx.Param[Any]":
+    """Loading replaces each `Matrix` in it with a `QuantizedTensor`, and each `Vector` with an array."""
+    return nnx.Param(placeholders)
 
 
 class UsesOps(nnx.Module):
@@ -30,8 +36,8 @@ class Expand(UsesOps):
 
     def __init__(self, weights: Sequence[Matrix], *, bias: bool = False) -> None:
         self.split = split_of(weights[0])
-        self.weights = nnx.Param(tuple(weights))
-        self.biases = nnx.Param(tuple(map(bias_of, weights)) if bias else ())
+        self.weights = parameter(tuple(weights))
+        self.biases = parameter(tuple(map(bias_of, weights)) if bias else ())
 
     def __call__(
         self, x: Float[Array, "rows hidden"], routing: Routing | None = None, out_dtype: DTypeLike | None = None
@@ -47,8 +53,8 @@ class Contract(UsesOps):
 
     def __init__(self, weight: Matrix, *, bias: bool = False) -> None:
         self.outputs = weight.outputs.size
-        self.weight = nnx.Param(weight)
-        self.bias = nnx.Param(bias_of(weight) if bias else None)
+        self.weight = parameter(weight)
+        self.bias = parameter(bias_of(weight) if bias else None)
 
     def __call__(self, x: Float[Array, "rows inputs"], routing: Routing | None = None) -> Float[Array, "tokens hidden"]:
         y = self.ops.contract(x, self.weight.get_value(), routing)[:, : self.outputs]
@@ -60,7 +66,7 @@ class Norm(nnx.Module):
     """RMSNorm over the last axis, or LayerNorm without a bias if `centered`."""
 
     def __init__(self, scale: Vector, epsilon: float, *, centered: bool = False, scale_offset: float = 0.0) -> None:
-        self.scale = nnx.Param(scale)
+        self.scale = parameter(scale)
         self.epsilon, self.centered, self.scale_offset = epsilon, centered, scale_offset
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:

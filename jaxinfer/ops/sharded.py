@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
@@ -88,10 +89,10 @@ class Ops:
         def local(x: Array, weight: QuantizedTensor, routing: Routing | None) -> Array:
             y = self._multiply(self._gather(x) if gathers else x, [weight], x.dtype, routing)[0]
             if routing is not None:  # Before the collective, which then moves one row per token.
-                y = sum(
+                terms = (
                     y[rows] * shares[:, None] for rows, shares in zip(routing.rows.T, routing.shares.T, strict=True)
                 )
-                y = y.astype(x.dtype)
+                y = reduce(jnp.add, terms).astype(x.dtype)
             return self._gather(y) if gathers else self._sum(y)
 
         spec = self._tensor_partition(weight, "output" if gathers else "input")

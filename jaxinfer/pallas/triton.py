@@ -50,11 +50,11 @@ def launch(
 
 def load(ref: Ref, *indexes: Array | int, mask: Array | None = None) -> Array:
     """Zero where `mask` is false. Elsewhere the indexes must be in bounds: a GPU does not check them."""
-    return triton.load(ref.at[indexes], mask=mask, other=None if mask is None else jnp.zeros((), ref.dtype))
+    return triton.load(ref.at[indexes], mask=mask, other=None if mask is None else jnp.zeros((), ref.dtype))  # type: ignore[arg-type]
 
 
 def store(ref: Ref, *indexes: Array | int, values: Array, mask: Array | None = None) -> None:
-    triton.store(ref.at[indexes], values.astype(ref.dtype), mask=mask)
+    triton.store(ref.at[indexes], values.astype(ref.dtype), mask=mask)  # type: ignore[arg-type]
 
 
 def dot(left: Array, right: Array, left_axis: int, right_axis: int) -> Array:

@@ -9,6 +9,7 @@ import jax
 
 from jaxinfer.errors import EngineError
 from jaxinfer.runtime.group import DeviceGroup
+from jaxinfer.runtime.rig import Rig
 from jaxinfer.units import format_bytes
 
 
@@ -21,6 +22,11 @@ class Ledger:
         self._held_bytes = dict.fromkeys(groups, 0)
         self.peak_bytes = dict.fromkeys(groups, 0)
         self._lock = threading.RLock()
+
+    @classmethod
+    def of(cls, rig: Rig) -> "Ledger":
+        budget_bytes = rig.layout.device_budget_bytes
+        return cls(rig.groups, budget_bytes) if budget_bytes and rig.layout.platform == "cpu" else cls((), ())
 
     def track(self, group: DeviceGroup, arrays: Any) -> None:
         """Counts each array for as long as it lives."""

@@ -101,7 +101,7 @@ class WeightReader:
         described, structure = jax.tree.flatten(describe_arrays(self._description, weight, self._devices))
         placed = [group.put(*array) for array in zip(described, arrays or self.read(weight), strict=True)]
         # Waiting keeps the host from holding more than one tensor that is on its way to a GPU.
-        return structure.unflatten(jax.block_until_ready(placed))
+        return jax.tree.unflatten(structure, jax.block_until_ready(placed))
 
     def read(self, weight: Weight) -> list[Pieces]:
         """The weight's arrays, in the order of `jax.tree.leaves`."""

@@ -58,7 +58,8 @@ def check_in_time(exchange: Callable[[], None]) -> None:
 
     def run() -> None:
         try:
-            outcome.set_result(exchange())
+            exchange()
+            outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(error)
 

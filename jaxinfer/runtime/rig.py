@@ -75,14 +75,10 @@ class Rig:
 
     @cached_property
     def host(self) -> DeviceGroup:
-        name: BackendName = (
-            "native"
-            if is_available() and (self.layout.platform, self.layout.kernels) != ("cpu", "reference")
-            else "reference"
-        )
-        return DeviceGroup.of(
-            startup.host_devices(self.layout), make_kernels(name, platform="cpu", exact=self.layout.exact)
-        )
+        layout = self.layout
+        wants_reference = layout.platform == "cpu" and layout.kernels == "reference"
+        name: BackendName = "native" if is_available() and not wants_reference else "reference"
+        return DeviceGroup.of(startup.host_devices(layout), make_kernels(name, platform="cpu", exact=layout.exact))
 
     def home_of(self, stage: Stage) -> DeviceGroup:
         """Where a stage's weights lie, or land when they are read from disk."""
