@@ -12,7 +12,7 @@ from jaxinfer.cli.arguments import read_arguments
 from jaxinfer.cli.command import Command
 from jaxinfer.cli.help import command_help, overview
 from jaxinfer.cli.interrupts import prompt_interrupts
-from jaxinfer.errors import DoesNotFitError, JaxinferError, UsageError
+from jaxinfer.errors import DoesNotFitError, EngineError, JaxinferError, UsageError
 from jaxinfer.options import did_you_mean
 
 COMMANDS = {
@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
             sys.stdout.flush()
     except JaxinferError as error:
-        return _fail(str(error), error.exit_status)
+        return _fail(str(error), error.exit_status, may_be_stuck=isinstance(error, EngineError))
     except BrokenPipeError:
         # The reader has had enough. Python would complain again as it flushes on the way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -96,8 +96,10 @@ def _logging_to_stderr() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _fail(message: str, status: int) -> int:
+def _fail(message: str, status: int, *, may_be_stuck: bool = False) -> int:
     print(f"error: {message}", file=sys.stderr, flush=True)
-    if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
-        os._exit(status)  # On its way out, JAX would wait for hosts that may be gone.
+    if may_be_stuck or ("jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()):
+        # On its way out, Python would wait for a step that is stuck, and JAX for hosts that may be gone.
+        sys.stdout.flush()
+        os._exit(status)
     return status

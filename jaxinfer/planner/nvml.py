@@ -7,6 +7,7 @@ from typing import Any
 
 import pynvml
 
+from jaxinfer.errors import UsageError
 from jaxinfer.planner.gpus import Gpu, pcie_bytes_per_second
 
 
@@ -26,30 +27,39 @@ def find_cards() -> NvidiaCards:
     try:
         gpus = tuple(_describe(handle) for handle in _visible_handles())
         return NvidiaCards(gpus, pynvml.nvmlSystemGetCudaDriverVersion() // 1000)
+    except pynvml.NVMLError as error:
+        raise UsageError(
+            f"NVIDIA's driver cannot describe a card: {error}. Check nvidia-smi; CUDA_VISIBLE_DEVICES can hide that "
+            "card, and --device cpu all of them."
+        ) from error
     finally:
         pynvml.nvmlShutdown()
 
 
 def _visible_handles() -> list[Any]:
-    handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    indexes = range(pynvml.nvmlDeviceGetCount())
     names = os.environ.get("CUDA_VISIBLE_DEVICES")
     if names is None:
-        return handles
+        return [pynvml.nvmlDeviceGetHandleByIndex(index) for index in indexes]
     visible = []
     for name in names.split(","):
-        handle = _handle_named(name.strip(), handles)
+        handle = _handle_named(name.strip(), indexes)
         if handle is None:  # CUDA ignores the rest of the list too.
             break
         visible.append(handle)
     return visible
 
 
-def _handle_named(name: str, handles: list[Any]) -> Any:
+def _handle_named(name: str, indexes: range) -> Any:
+    """A card that is hidden may be broken or forbidden, and must not matter."""
     if name.isdigit():
-        return handles[int(name)] if int(name) < len(handles) else None
+        return pynvml.nvmlDeviceGetHandleByIndex(int(name)) if int(name) in indexes else None
     if name.startswith("MIG-"):
         return _optional(pynvml.nvmlDeviceGetHandleByUUID, name)
-    matches = [handle for handle in handles if name and pynvml.nvmlDeviceGetUUID(handle).startswith(name)]
+    handles = [
+        handle for index in indexes if (handle := _optional(pynvml.nvmlDeviceGetHandleByIndex, index)) is not None
+    ]
+    matches = [each for each in handles if name and (_optional(pynvml.nvmlDeviceGetUUID, each) or "").startswith(name)]
     return matches[0] if len(matches) == 1 else None
 
 

@@ -41,12 +41,16 @@ def make_plan(solver: Solver, options: EngineOptions) -> Plan:
 
 def _layout(problem: Problem, setup: Setup, usage: Usage) -> Layout:
     windows = problem.model.cache_windows
-    budgets = tuple(each.device.budget_bytes - each.overhead_bytes for each in usage.devices)
+    budgets = tuple(
+        each.device.budget_bytes - each.device.outside_allocator_bytes(setup.tensor_parallel_size)
+        for each in usage.devices
+    )
     return Layout(
         platform=problem.target.platform,
         device_groups=tuple(tuple(device.index for device in group) for group in setup.groups),
         device_budget_bytes=None if problem.target.devices_are_host else budgets,
         workspace_bytes=usage.devices[-1].workspace_bytes,
+        spare_bytes=max(0, min(each.spare_bytes for each in usage.devices)),
         placements=setup.placements,
         kernels=problem.backend.name,
         activation_type=problem.activation_type,

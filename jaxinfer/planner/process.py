@@ -24,6 +24,7 @@ _WAITING_CONTEXTS = 2
 _MOST_SCORED_TOKENS = 2**18
 # Estimates, not measured: the driver, cuBLAS and NCCL as mapped into the process.
 _CUDA_BYTES = GIB
+_LARGEST_STAGED_BYTES = GIB
 _BYTES_PER_GPU = 192 * MIB
 
 
@@ -42,7 +43,8 @@ def process_bytes(problem: Problem, setup: Setup) -> int:
         total += _SERVER_BYTES + _BYTES_PER_SCORED_TOKEN * scored_tokens
     if problem.target.platform == "cuda":
         shards = setup.tensor_parallel_size
-        # A tensor is whole on the host before it goes to its devices.
+        # A tensor is whole on the host, and then in XLA's pinned staging pool, which doubles as it grows.
         in_transit_bytes = shards * max(part.weight_bytes for part in problem.parts(shards))
+        in_transit_bytes += 2 * min(in_transit_bytes, _LARGEST_STAGED_BYTES)
         total += _CUDA_BYTES + _BYTES_PER_GPU * shards * len(setup.groups) + in_transit_bytes
     return total

@@ -13,6 +13,8 @@ from jaxinfer.units import MIB
 _CONTEXT_BYTES = 256 * MIB
 _CONTEXT_SHARE = 0.006
 _COLLECTIVES_BYTES = 384 * MIB
+# XLA's allocator hands out a free chunk whole, unless at least this much, or half of it, would be left.
+_ALLOCATOR_SLACK_BYTES = 128 * MIB
 _EQUAL_BUDGETS = 0.85
 
 
@@ -24,6 +26,9 @@ class Device:
     gpu: Gpu | None = None
 
     def overhead_bytes(self, group_size: int) -> int:
+        return self.outside_allocator_bytes(group_size) + (_ALLOCATOR_SLACK_BYTES if self.gpu else 0)
+
+    def outside_allocator_bytes(self, group_size: int) -> int:
         if self.gpu is None or self.gpu.running_as is not None:
             return 0
         # A context grows with the number of multiprocessors, for which the card's memory stands in.

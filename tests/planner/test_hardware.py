@@ -164,3 +164,17 @@ def test_a_running_jax_is_planned_within_its_allocator_and_keeps_its_numbering(d
     monkeypatch.setattr("jax.local_devices", lambda backend=None: [device])
     [gpu] = detect_hardware(EngineOptions()).gpus
     assert (gpu.name, gpu.running_as, gpu.free_bytes) == ("RTX 3060", 1, 5 * GIB)
+
+
+def test_a_lost_card_is_named_and_can_be_hidden(driver, monkeypatch):
+    def handle(index):
+        if index == 0:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+        return driver.cards[index]
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", handle)
+    with pytest.raises(UsageError, match=r"GPU is lost.*CUDA_VISIBLE_DEVICES"):
+        find_cards()
+    for visible in ("1", "GPU-ab"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        assert [gpu.name for gpu in find_cards().gpus] == ["RTX 3060"]
