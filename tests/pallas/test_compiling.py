@@ -94,7 +94,7 @@ def test_an_fp8_cache_of_one_sequence_compiles_for_a_card_without_fp8():
 @pytest.mark.parametrize(("capability", "rows"), [((8, 6), 1), ((9, 0), 16)])
 def test_int4_weights_go_from_an_asynchronous_copy_to_the_tensor_cores_in_registers(capability, rows, tmp_path):
     with jax._src.config.enable_compilation_cache(False):
-        compile_matmul(capability, "int4", rows, xla_dump_to=str(tmp_path))
+        compile_matmul(capability, "int4", rows, xla_dump_to=str(tmp_path), xla_dump_emitter_re=".*")
 
     blocks = [block for file in tmp_path.glob("*ir-with-opt.ll") for block in file.read_text().split("\n\n")]
     [loop] = [block for block in blocks if re.search(r"call .*mma[._](async|sync|m16)", block)]
