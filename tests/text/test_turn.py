@@ -101,6 +101,21 @@ def test_xml_values_take_their_types_from_the_schema():
     assert read(turn, text)[2] == [ToolCall("f", {"text": "true", "flag": True, "items": [1], "maybe": None})]
 
 
+def test_xml_strings_that_look_like_numbers_stay_strings_behind_a_reference():
+    level = {"$ref": "#/$defs/Level"}
+    parameters = {
+        "$defs": {"Level": {"type": "string", "enum": ["1", "2"]}},
+        "properties": {"level": level, "maybe": {"anyOf": [level, {"type": "null"}]}, "fixed": {"const": "true"}},
+    }
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    turn = make_turn("qwen3_coder", tools=tools, tool_choice=ToolChoice(required=True))
+    call = ToolCall("f", {"level": "1", "maybe": "2", "fixed": "true"})
+    text = tool_syntax_named("qwen3_coder").write(call)
+    assert read(turn, text)[2] == [call]
+    assert accepts(compile_turn(turn), BYTES, text)
+    assert not accepts(compile_turn(turn), BYTES, text.replace("1", "3"))
+
+
 @pytest.mark.parametrize(
     ("template", "text", "reasoning", "content"),
     [
