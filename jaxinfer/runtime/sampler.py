@@ -70,9 +70,9 @@ class Sampler:
         sampleable = min(self.sampleable_tokens, self.vocab_rows)
         edited = logits
         if any(readout.edits is not None or readout.allowed is not None for readout in readouts):
-            allowed = _allowed_words(readouts, logits.shape)
+            edited = _mask(logits, _allowed_words(readouts, logits.shape))
             for edits in _edit_passes(readouts, logits.shape):
-                edited = _edit(edited, allowed, *edits)
+                edited = _edit(edited, *edits)
 
         token_ids = _likeliest(edited, sampleable)
         if any(readout.temperature >= _LOWEST_TEMPERATURE for readout in readouts):
@@ -135,13 +135,16 @@ def _draw_settings(readouts: Sequence[Readout], rows: int, sampleable: int) -> t
 
 
 @jax.jit
-def _edit(
-    logits: Logits, allowed: Int[Array, "rows words"], token_ids: Array, penalties: Array, biases: Array
-) -> Logits:
+def _mask(logits: Logits, allowed: Int[Array, "rows words"]) -> Logits:
     rows, vocab = logits.shape
     bits = (allowed[:, :, None] >> jnp.arange(32) & 1).reshape(rows, -1)[:, :vocab]
-    logits = jnp.where(bits == 1, logits, -jnp.inf)
-    at = (jnp.arange(rows)[:, None], token_ids)
+    return jnp.where(bits == 1, logits, -jnp.inf)
+
+
+@partial(jax.jit, donate_argnames="logits")
+def _edit(logits: Logits, token_ids: Array, penalties: Array, biases: Array) -> Logits:
+    """In place, so that one request's many edits do not cost the whole batch a copy of its logits per pass."""
+    at = (jnp.arange(len(logits))[:, None], token_ids)
     before = logits.at[at].get(mode="clip")
     return logits.at[at].set(jnp.where(before > 0, before / penalties, before * penalties) + biases, mode="drop")
 
