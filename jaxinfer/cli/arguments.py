@@ -47,13 +47,18 @@ def read_arguments(name: str, command: Command, words: Sequence[str]) -> Invocat
     if {"-h", "--help"} & set(words):
         return None
 
-    flags, bare = _split(name, words, declared, len(command.positionals))
+    flags, bare, further_names = _split(name, words, declared)
     typed = _latest(flags, declared)
     configured: dict[str, Any] = {}
     if "config" in typed:
         from jaxinfer.cli.config_file import read_config
 
         configured = read_config(ModelOptions.parse(config=typed["config"]).config or "", declared)
+    has_model = "model" in typed or "model" in configured
+    while further_names and len(bare) + has_model < len(command.positionals):
+        bare.append(further_names.pop()[1])
+    for index, word in further_names:
+        flags[index] = flags[index][0], f"{flags[index][1]},{word}"
     settings = _latest([*configured.items(), *flags], declared)
     for group in borrowed:
         if unused := [flag(key) for key in group.declared() if key in settings]:
@@ -69,21 +74,21 @@ def read_arguments(name: str, command: Command, words: Sequence[str]) -> Invocat
 
 
 def _split(
-    name: str, words: Sequence[str], declared: Mapping[str, Option], positional_count: int
-) -> tuple[list[Setting], list[str]]:
-    """The flags in order, and the words that stand alone."""
+    name: str, words: Sequence[str], declared: Mapping[str, Option]
+) -> tuple[list[Setting], list[str], list[tuple[int, str]]]:
+    """The flags in order, the words that stand alone, and those that follow a list of names, with its flag's index."""
     keys = dict(_spellings(declared))
     flags: list[Setting] = []
     bare: list[str] = []
+    further_names: list[tuple[int, str]] = []
     rest = list(words)
     while rest:
         word = rest.pop(0)
         if word == "--":
-            return flags, bare + rest
+            return flags, bare + rest, further_names
         if not word.startswith("-"):
-            has_all = len(bare) + any(key == "model" for key, _ in flags) >= positional_count
-            if has_all and flags and declared[flags[-1][0]].read is units.read_names:
-                flags[-1] = flags[-1][0], f"{flags[-1][1]},{word}"
+            if flags and declared[flags[-1][0]].read is units.read_names:
+                further_names.append((len(flags) - 1, word))
             else:
                 bare.append(word)
             continue
@@ -106,7 +111,7 @@ def _split(
             flags.append((key, rest.pop(0)))
         else:
             raise UsageError(f"{flag(key)} needs a value: {flag(key)} {declared[key].metavar}")
-    return flags, bare
+    return flags, bare, further_names
 
 
 def _spellings(declared: Mapping[str, Option]) -> Iterator[tuple[str, str]]:

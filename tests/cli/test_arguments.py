@@ -45,9 +45,13 @@ def test_a_later_flag_overrides_an_earlier_one_that_says_it_in_other_words(flags
     assert read(f"plan m {flags}").engine.quantization == quantization
 
 
-def test_several_served_names_leave_the_model_alone():
+def test_several_served_names_leave_the_model_alone(tmp_path):
     assert read("serve m --served-model-name a b").options(ServerOptions).served_model_name == ("a", "b")
     assert read("serve --served-model-name a m").model == "m"
+    (tmp_path / "rig.yaml").write_text("model: m")
+    for line in ("--served-model-name a b m", f"--config {tmp_path}/rig.yaml --served-model-name a b"):
+        invocation = read(f"serve {line}")
+        assert (invocation.model, invocation.options(ServerOptions).served_model_name) == ("m", ("a", "b"))
 
 
 @pytest.mark.parametrize(
