@@ -12,7 +12,7 @@ from jaxinfer.errors import UsageError
 from jaxinfer.units import one_of, whole_number
 
 LOAD_TIME_QUANTIZATIONS = ("int8", "int4", "nf4")
-STORED_QUANTIZATIONS = ("gptq", "awq", "gguf", "exl2", "compressed-tensors", "bitsandbytes", "fp8", "mxfp4")
+STORED_QUANTIZATIONS = ("gptq", "awq", "gguf", "exl2", "compressed-tensors", "bitsandbytes")
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,10 @@ class EngineOptions(Options):
         "model's own, RoPE is scaled.",
     )
     max_num_seqs: int | None = option(
-        None, whole_number(1, 65536), "N", "The most sequences that run at once. Default: planned."
+        None,
+        whole_number(1, 65536),
+        "N",
+        "The most sequences that run at once; no more than a step has tokens. Default: planned.",
     )
     max_num_batched_tokens: int | None = option(
         None, units.read_tokens, "TOKENS", "The most tokens in one step. Default: planned."

@@ -17,7 +17,7 @@ from jaxinfer.cli.text_files import STANDARD_STREAM
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.outputs import RequestOutput
 from jaxinfer.engine.sampling_params import SamplingParams
-from jaxinfer.errors import RequestError, UsageError
+from jaxinfer.errors import EngineError, JaxinferError, RequestError, UsageError
 from jaxinfer.planner.problem import Job
 
 # Requests in flight, per sequence that can run: enough that one long answer leaves the engine busy.
@@ -74,6 +74,10 @@ def _results(llm: LLM, requests: dict[Line, Request]) -> Iterator[tuple[Line, Re
                 yield line, stream.result()
         except RequestError as error:
             _report(line, error)
+        except EngineError as error:
+            if llm.failure:
+                raise
+            _report(line, error)
 
 
 def _json_line(index: int, request: Request, result: RequestOutput) -> str:
@@ -86,7 +90,7 @@ def _json_line(index: int, request: Request, result: RequestOutput) -> str:
     return json.dumps(record | counts)
 
 
-def _report(line: Line, error: RequestError) -> None:
+def _report(line: Line, error: JaxinferError) -> None:
     logger.error("line %d: %s", line.number, error)
 
 

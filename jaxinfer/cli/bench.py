@@ -35,6 +35,7 @@ def run(invocation: Invocation) -> None:
 
     bench = invocation.options(BenchOptions)
     options = replace(invocation.engine, enable_prefix_caching=False)  # A repeated prompt would cost nothing.
+    options = replace(options, max_num_seqs=options.max_num_seqs or bench.streams)
     text = read_text_file(bench.text or str(BUNDLED_TEXT), "--text", _MOST_TEXT_BYTES).strip()
     if not is_text(text):
         raise UsageError(f"--text: {bench.text} is not UTF-8 text.")
@@ -46,7 +47,8 @@ def run(invocation: Invocation) -> None:
     prompts = (bench.prompt_tokens, measurements.PERPLEXITY_WINDOW_TOKENS)
     plan = shown_plan(checkpoint, options, Job(bench.streams, prompts, bench.max_tokens))
     with load(plan, options, warm_up=False) as llm:
-        results = measurements.measure_speed(llm, bench.prompt_tokens, bench.max_tokens, bench.streams, bench.repeats)
+        streams = min(bench.streams, plan.layout.max_num_seqs)
+        results = measurements.measure_speed(llm, bench.prompt_tokens, bench.max_tokens, streams, bench.repeats)
         results |= measurements.measure_perplexity(llm, text_ids) if text_ids else {}
         results |= measurements.measure_memory(llm)
     # Last, since its buffer would count in the peak and need room beside the model.

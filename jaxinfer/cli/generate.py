@@ -26,7 +26,8 @@ class GenerateOptions(Options):
         units.read_path,
         "FILE",
         "A prompt per line, as text or as JSONL: objects with `prompt`, `messages` or `prompt_token_ids`, and any of "
-        "`id` and the sampling settings. `-` is standard input.",
+        "`tools`, `chat_template_kwargs` and the sampling settings. Other keys, such as `id`, are copied to the "
+        "result. `-` is standard input.",
     )
     output: str | None = option(
         None, units.read_path, "FILE", "Where a file's results go, as JSONL in its order. Default: standard output."

@@ -1,5 +1,6 @@
 """Writes `--help` from the options' declarations."""
 
+import re
 import shutil
 import textwrap
 from collections.abc import Mapping
@@ -33,7 +34,7 @@ def command_help(name: str, summary: str, command: Command) -> str:
 
 
 def title_of(group: type[Options]) -> str:
-    return group.__name__.removesuffix("Options") + " options"
+    return re.sub(r"(?<=.)([A-Z])", r" \1", group.__name__).capitalize().replace("gpu", "GPU")
 
 
 def spelling_of(key: str, option: Option) -> str:

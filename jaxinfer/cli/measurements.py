@@ -57,12 +57,14 @@ def measure_speed(llm: LLM, prompt_tokens: int, max_tokens: int, streams: int, r
 
 
 def measure_perplexity(llm: LLM, token_ids: Sequence[int]) -> dict[str, Any]:
-    """In windows that do not overlap. Each token but a window's first is scored."""
+    """In windows that do not overlap, each with the BOS if the text has one. A window's first token is not scored."""
     logger.info("Scoring the text.")
     size = min(PERPLEXITY_WINDOW_TOKENS, llm.max_model_len - 1)
+    opening = [token_id for token_id in llm.tokenizer.encode("")[:1] if token_id == token_ids[0]]
+    stride = max(1, size - len(opening))
     logprobs = []
-    for start in range(0, len(token_ids) - 1, size):
-        window = list(token_ids[start : start + size])
+    for start in range(len(opening), len(token_ids), stride):
+        window = [*opening, *token_ids[start : start + stride]]
         result = llm.submit(window, SamplingParams(max_tokens=0, prompt_logprobs=0)).result()
         scored = zip(window, result.prompt_logprobs or (), strict=True)
         logprobs += [scores[token_id].logprob for token_id, scores in scored if scores]

@@ -10,11 +10,13 @@ from jaxinfer.engine.sampling_params import SamplingParams, StructuredOutputsPar
 from jaxinfer.errors import RequestError, UsageError
 from jaxinfer.options import did_you_mean
 from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.turn import CHAT_KEYWORDS, chat_prompt
 from jaxinfer.units import MIB
 
 _MOST_FILE_BYTES = 256 * MIB
 _PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids")
 _SETTINGS = tuple(field.name for field in fields(SamplingParams) if "logprobs" not in field.name)
+_SERVER_ONLY = ("logprobs", "prompt_logprobs", "top_logprobs", "response_format", "tool_choice")
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,12 @@ def read_request(line: Line, tokenizer: Tokenizer, params: SamplingParams, *, as
         hint = "".join(_hints(values)) if isinstance(values, dict) else ""
         raise RequestError(f"It must be an object with one of {', '.join(_PROMPT_KEYS)}.{hint}")
 
+    if key := next((key for key in _SERVER_ONLY if values.get(key) not in (None, False)), None):
+        raise RequestError(f"A file of prompts cannot ask for {key}. Remove it, or use `jaxinfer serve`.")
+
     settings = {key: values.pop(key) for key in _SETTINGS if key in values}
+    if (max_tokens := values.pop("max_completion_tokens", None)) is not None:
+        settings["max_tokens"] = max_tokens
     if isinstance(form := settings.get("structured_outputs"), dict):
         try:
             settings["structured_outputs"] = StructuredOutputsParams(**form)
@@ -64,15 +71,22 @@ def read_request(line: Line, tokenizer: Tokenizer, params: SamplingParams, *, as
 
 
 def _token_ids(values: dict[str, Any], tokenizer: Tokenizer, as_chat: bool) -> list[int]:
-    if values.get("messages") is not None:
-        return tokenizer.encode_chat(values["messages"])
-    if (token_ids := values.get("prompt_token_ids")) is not None:
-        if not isinstance(token_ids, list) or not all(type(token_id) is int for token_id in token_ids):
-            raise RequestError("prompt_token_ids must be a list of token ids.")
-        return token_ids
-    if not isinstance(prompt := values["prompt"], str):
+    keywords = {key: values[key] for key in CHAT_KEYWORDS if values.get(key) is not None}
+    prompt, messages = values.get("prompt"), values.get("messages")
+    if not isinstance(prompt, str | None):
         raise RequestError("prompt must be a string.")
-    return tokenizer.encode_chat([{"role": "user", "content": prompt}]) if as_chat else tokenizer.encode(prompt)
+    if prompt is not None and as_chat:
+        messages = [{"role": "user", "content": prompt}]
+    if messages is not None:
+        return tokenizer.encode(chat_prompt(tokenizer, messages, **keywords), add_special_tokens=False)
+    if keywords:
+        raise RequestError(f"{next(iter(keywords))} is for a chat. Give messages, or a prompt and --chat.")
+    if prompt is not None:
+        return tokenizer.encode(prompt)
+    token_ids = values["prompt_token_ids"]
+    if not isinstance(token_ids, list) or not all(type(token_id) is int for token_id in token_ids):
+        raise RequestError("prompt_token_ids must be a list of token ids.")
+    return token_ids
 
 
 def _hints(values: dict[str, Any]) -> Iterator[str]:

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 
 from jaxinfer.engine.base import BaseLLM
-from jaxinfer.engine.intake import Conversation, Params, Prompt, Prompts
+from jaxinfer.engine.intake import Messages, Params, Prompt, Prompts
 from jaxinfer.engine.outputs import CompletionOutput, RequestOutput
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.sampling_params import SamplingParams
@@ -25,7 +25,7 @@ class AsyncLLM(BaseLLM):
         return await self._results(await self._prepare(self._intake.prepare_batch, prompts, sampling_params))
 
     async def chat(
-        self, messages: Conversation | Sequence[Conversation], sampling_params: Params = None, **template_options: Any
+        self, messages: Messages | Sequence[Messages], sampling_params: Params = None, **template_options: Any
     ) -> list[RequestOutput]:
         prepare = partial(self._intake.prepare_chats, **template_options)
         return await self._results(await self._prepare(prepare, messages, sampling_params))

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from jaxinfer.engine.draft_model import ModelDrafter, check_same_vocabulary
 from jaxinfer.engine.engine import GRACE_SECONDS, Engine
-from jaxinfer.engine.intake import Conversation, Intake
+from jaxinfer.engine.intake import Intake, Messages
 from jaxinfer.engine.ngram import NgramDrafter
 from jaxinfer.engine.outputs import EngineStats
 from jaxinfer.engine.request import Request
@@ -64,7 +64,7 @@ class BaseLLM:
     def stats(self) -> EngineStats:
         return self._engine.stats()
 
-    def encode_chat(self, messages: Conversation, **template_options: Any) -> list[int]:
+    def encode_chat(self, messages: Messages, **template_options: Any) -> list[int]:
         """A conversation as a prompt, for `stream` and `submit`. It takes the keywords of `chat`."""
         return self._intake.render_chat(messages, **template_options)["prompt_token_ids"]
 
@@ -107,7 +107,7 @@ class BaseLLM:
                     runners[-1].warm_up()
             unless_loaded.pop_all()
 
-        self.plan = plan
+        self.plan = plan.as_loaded(runners[0].layout)
         self.model_name = checkpoint.name
         self.max_model_len = runners[0].layout.max_model_len
         self.vocab_rows = vocabulary.rows

@@ -9,21 +9,16 @@ from typing import Any, NoReturn
 
 from jaxinfer.engine.outputs import RequestMetrics
 from jaxinfer.engine.request import Request
-from jaxinfer.engine.sampling_params import SamplingParams, StructuredOutputsParams
+from jaxinfer.engine.sampling_params import SamplingParams, StructuredOutputsParams, needs_room
 from jaxinfer.engine.vocabulary import Vocabulary
 from jaxinfer.errors import RequestError
-from jaxinfer.text.chat_template import choose_template, reads_tools
 from jaxinfer.text.grammar import Grammar
-from jaxinfer.text.messages import normalize_messages, normalize_tools
-from jaxinfer.text.tools import hermes
-from jaxinfer.text.tools.fallback import inline_tools
+from jaxinfer.text.turn import chat_prompt
 
 Prompt = str | Mapping[str, Any] | Sequence[int]
 Prompts = Prompt | Iterable[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
-Conversation = Sequence[Mapping[str, Any]]
-
-_TEXT_SLICE_CHARACTERS = 1 << 17
+Messages = Sequence[Mapping[str, Any]]
 
 
 class Intake:
@@ -44,7 +39,7 @@ class Intake:
         params = (params or SamplingParams()).with_defaults(self._defaults)
         text, token_ids = self._read_prompt(prompt)
         room = self._max_model_len - len(token_ids)
-        if room < 0 or (room == 0 and params.max_tokens != 0 and params.prompt_logprobs is None):
+        if room < needs_room(params):
             self._refuse_length(len(token_ids))
         self.vocabulary.check_ids(token_ids, "The prompt")
         self.vocabulary.check_ids(params.logit_bias or (), "logit_bias")
@@ -80,11 +75,8 @@ class Intake:
                 raise RequestError(f"Prompt {index}: {error}" if len(listed) > 1 else str(error)) from None
         return requests
 
-    def render_chat(self, messages: Conversation, **template_options: Any) -> dict[str, Any]:
-        tokenizer, tools = self.vocabulary.require_tokenizer(), template_options.get("tools")
-        if tools and not reads_tools(choose_template(tokenizer.chat_templates, with_tools=True) or ""):
-            messages = inline_tools(normalize_messages(messages), normalize_tools(tools), hermes.SYNTAX)
-        text = tokenizer.apply_chat_template(messages, **template_options)
+    def render_chat(self, messages: Messages, **template_options: Any) -> dict[str, Any]:
+        text = chat_prompt(self.vocabulary.require_tokenizer(), messages, **template_options)
         # The template writes the BOS, if the model wants one.
         return {"prompt": text, "prompt_token_ids": self._encode(text, add_special_tokens=False)}
 
@@ -111,12 +103,8 @@ class Intake:
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         tokenizer = self.vocabulary.require_tokenizer()
-        # A text far too long is refused from its start, since tokenizing takes a hundred times the text's memory.
-        tokens = 0
-        for stop in range(_TEXT_SLICE_CHARACTERS, len(text), _TEXT_SLICE_CHARACTERS):
-            tokens += len(tokenizer.encode(text[stop - _TEXT_SLICE_CHARACTERS : stop], add_special_tokens=False))
-            if tokens > 2 * self._max_model_len:
-                self._refuse_length(tokens * len(text) // stop, "about ")
+        if estimate := tokenizer.estimate_if_far_over(text, self._max_model_len):
+            self._refuse_length(estimate, "about ")
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _refuse_length(self, tokens: int, qualifier: str = "") -> NoReturn:

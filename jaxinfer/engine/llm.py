@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxinfer.engine.base import BaseLLM
-from jaxinfer.engine.intake import Conversation, Params, Prompt, Prompts
+from jaxinfer.engine.intake import Messages, Params, Prompt, Prompts
 from jaxinfer.engine.outputs import CompletionOutput, RequestOutput
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.sampling_params import SamplingParams
@@ -23,7 +23,7 @@ class LLM(BaseLLM):
 
     def chat(
         self,
-        messages: Conversation | Sequence[Conversation],
+        messages: Messages | Sequence[Messages],
         sampling_params: Params = None,
         *,
         use_tqdm: bool = False,

@@ -93,6 +93,11 @@ class SamplingParams:
         return replace(self, **unset)
 
 
+def needs_room(params: SamplingParams) -> bool:
+    """Whether the prompt must leave a token of the context for output. One that is only scored may fill it."""
+    return params.max_tokens != 0 and params.prompt_logprobs is None
+
+
 def checkpoint_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     """The sampling settings that a checkpoint recommends, less any that are out of range."""
     defaults = {}

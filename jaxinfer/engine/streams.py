@@ -15,7 +15,6 @@ from jaxinfer.errors import RequestError
 class _Handle:
     def __init__(self, request: Request, abort: Callable[[str], None]) -> None:
         self.request_id = request.request_id
-        self.prompt_token_ids = request.prompt_token_ids
         self._mailbox = request.mailbox
         self._abort = abort
         self._is_over = False

@@ -12,13 +12,14 @@ from jaxinfer.formats.configs import CONFIG_FILE, text_config
 from jaxinfer.formats.dummy import random_rows, random_values
 from jaxinfer.formats.schemes.scheme import Estimate
 from jaxinfer.formats.schemes.table import find_scheme
+from jaxinfer.options import LOAD_TIME_QUANTIZATIONS, EngineOptions
 from jaxinfer.quant.encoding import Encoding, FloatType
 from jaxinfer.quant.pack import FLOAT_DTYPES
 from jaxinfer.quant.quantize import INT4, INT6, INT8, NF4, quantize
 from jaxinfer.quant.tensor import QuantizedTensor
 
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
+_EMBEDDING_TENSOR = "model.embed_tokens.weight"
+_HEAD_TENSOR = "lm_head.weight"
 ROUTERS = (".gate.weight", "_gate.weight")
 
 RECIPES = {"int8": (INT8, INT8), "int4": (INT4, INT6), "nf4": (NF4, INT6)}
@@ -38,7 +39,7 @@ def with_estimated_tensors(checkpoint: Checkpoint, shapes: Mapping[str, tuple[in
 
     def describe(name: str, shape: tuple[int, ...]) -> StoredTensor:
         estimate = None
-        if scheme and _is_quantizable(name, shape) and name != EMBEDDING:
+        if scheme and _is_quantizable(name, shape) and name != _EMBEDDING_TENSOR:
             estimate = scheme.estimate(name.removesuffix(".weight"), *shape)
         encoding, stored_bytes, stored_inputs = estimate or Estimate(
             dense, prod(shape) * FLOAT_DTYPES[dense.float_type].itemsize
@@ -47,6 +48,12 @@ def with_estimated_tensors(checkpoint: Checkpoint, shapes: Mapping[str, tuple[in
 
     tensors = {name: describe(name, shape) for name, shape in shapes.items()}
     return replace(checkpoint, tensors=tensors, missing_weights=missing)
+
+
+def as_options_ask(checkpoint: Checkpoint, options: EngineOptions) -> Checkpoint:
+    if options.quantization in LOAD_TIME_QUANTIZATIONS:
+        checkpoint = quantized(checkpoint, options.quantization)
+    return with_dummy_weights(checkpoint, options.seed or 0) if options.load_format == "dummy" else checkpoint
 
 
 def quantized(checkpoint: Checkpoint, quantization: str) -> Checkpoint:
@@ -99,7 +106,9 @@ def _is_quantizable(name: str, shape: tuple[int, ...]) -> bool:
 def _is_sensitive(name: str, shape: tuple[int, ...]) -> bool:
     """Keys and values that several heads share are few weights, and an error in one reaches all those heads."""
     outputs, inputs = shape
-    return name in (EMBEDDING, HEAD) or (name.endswith((".k_proj.weight", ".v_proj.weight")) and outputs < inputs)
+    return name in (_EMBEDDING_TENSOR, _HEAD_TENSOR) or (
+        name.endswith((".k_proj.weight", ".v_proj.weight")) and outputs < inputs
+    )
 
 
 def _float_type(config: Mapping[str, Any]) -> FloatType:

@@ -10,7 +10,7 @@ from flax import nnx
 
 from jaxinfer.errors import CheckpointError
 from jaxinfer.formats.checkpoint import Checkpoint, StoredTensor
-from jaxinfer.formats.transforms import quantized, with_dummy_weights, with_estimated_tensors
+from jaxinfer.formats.transforms import as_options_ask, with_estimated_tensors
 from jaxinfer.models.architectures import ARCHITECTURES
 from jaxinfer.models.blocks import HEAD, AttentionBlock, Embedding, Head
 from jaxinfer.models.config import ConfigFields, ModelConfig
@@ -98,10 +98,7 @@ def describe_model(checkpoint: Checkpoint, options: EngineOptions) -> ModelDescr
         checkpoint = replace(checkpoint, tensors=_matching_tensors(checkpoint, shapes))
     else:
         checkpoint = with_estimated_tensors(checkpoint, shapes)
-    if options.quantization in ("int8", "int4", "nf4"):
-        checkpoint = quantized(checkpoint, options.quantization)
-    if options.load_format == "dummy":
-        checkpoint = with_dummy_weights(checkpoint, options.seed or 0)
+    checkpoint = as_options_ask(checkpoint, options)
     return ModelDescription(replace(checkpoint, tensors=_with_alike_experts(checkpoint, weights)), config, decoder)
 
 

@@ -70,7 +70,7 @@ class ReferenceKernels:
         window: int | None,
     ) -> Float[Array, "tokens heads head_dim"]:
         operands = queries.astype(self._carried_type(queries.dtype))
-        batch = reference_attention.Batch(operands, pages, page_table, query_starts, context_lengths, scale, window)
+        batch = reference_attention.Operands(operands, pages, page_table, query_starts, context_lengths, scale, window)
         return reference_attention.attend(batch, self.platform).astype(queries.dtype)
 
     def _carried_type(self, dtype: DTypeLike) -> DTypeLike:

@@ -26,7 +26,7 @@ LONG_BLOCKING = {"cpu": Blocking(lanes=1, rows=64, pages=8), "cuda": Blocking(la
 
 
 @dataclass(frozen=True)
-class Batch:
+class Operands:
     queries: Float[Array, "tokens heads head_dim"]
     pages: KVPages
     page_table: Int[Array, "sequences max_pages"]
@@ -36,7 +36,7 @@ class Batch:
     window: int | None
 
 
-def attend(batch: Batch, platform: str) -> Float[Array, "tokens heads head_dim"]:
+def attend(batch: Operands, platform: str) -> Float[Array, "tokens heads head_dim"]:
     row_counts = jnp.diff(batch.query_starts)
     is_short = row_counts <= SHORT_ROWS
     out = jnp.zeros_like(batch.queries)
@@ -46,7 +46,7 @@ def attend(batch: Batch, platform: str) -> Float[Array, "tokens heads head_dim"]
     return out
 
 
-def _attend_sequences(batch: Batch, row_counts: Array, blocking: Blocking, out: Array) -> Array:
+def _attend_sequences(batch: Operands, row_counts: Array, blocking: Blocking, out: Array) -> Array:
     tokens = len(out)
     lanes, block_rows = min(blocking.lanes, tokens), min(blocking.rows, tokens)
     block_counts = -(-row_counts // block_rows)
@@ -66,7 +66,7 @@ def _attend_sequences(batch: Batch, row_counts: Array, blocking: Blocking, out: 
 
 
 def _attend_blocks(
-    batch: Batch,
+    batch: Operands,
     queries: Float[Array, "lanes rows heads head_dim"],
     sequences: Int[Array, " lanes"],
     positions: Int[Array, "lanes rows"],

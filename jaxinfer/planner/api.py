@@ -15,6 +15,7 @@ from jaxinfer.planner.planning import make_plan
 from jaxinfer.planner.problem import Job
 from jaxinfer.planner.result import Plan
 from jaxinfer.planner.solver import Solver
+from jaxinfer.units import format_bytes
 
 Model = str | os.PathLike[str] | Checkpoint
 
@@ -36,6 +37,7 @@ def plan_to_load(model: Model, options: EngineOptions, job: Job | None = None) -
         raise UsageError("--gpus is for `plan` only. To rehearse a rig on this machine, use --device-memory.")
     hardware = detect_hardware(options)
     if options.host_memory and options.host_memory > hardware.host.available_bytes:
+        logger.info("Keeping to the %s of RAM that is available.", format_bytes(hardware.host.available_bytes))
         options = replace(options, host_memory=None)
     return make_plan(_solver(model, options, hardware, job), options)
 

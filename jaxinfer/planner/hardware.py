@@ -30,8 +30,8 @@ def detect_hardware(options: EngineOptions) -> Hardware:
         if options.device == "cpu":
             raise UsageError("--gpus plans for GPUs, and --device cpu for none. Choose one.")
         return replace(hardware, gpus=parse_gpus(options.gpus))
-    if _jax_is_running():
-        hardware = replace(hardware, cpu_devices=len(sys.modules["jax"].local_devices(backend="cpu")))
+    if jax_is_running():
+        hardware = replace(hardware, cpu_devices=_running_cpu_devices())
     if options.device == "cpu":
         return hardware
 
@@ -40,17 +40,27 @@ def detect_hardware(options: EngineOptions) -> Hardware:
     cards = find_cards()
     obstacle = _why_jax_cannot_use(cards.gpus, cards.cuda_version) if cards.gpus else None
     if cards.gpus and not obstacle:
-        return replace(hardware, gpus=_within_allocator(cards.gpus) if _jax_is_running() else cards.gpus)
+        return replace(hardware, gpus=_within_allocator(cards.gpus) if jax_is_running() else cards.gpus)
     if options.device == "cuda":
         absent = "No NVIDIA GPU is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu."
         raise UsageError(f"--device cuda cannot be honoured. {obstacle or absent}")
     return replace(hardware, notes=(f"Running on the CPU. {obstacle}",) if obstacle else ())
 
 
-def _jax_is_running() -> bool:
+def jax_is_running() -> bool:
     # JAX has no public way to ask this that does not start it.
     bridge = sys.modules.get("jax._src.xla_bridge")
     return bridge is not None and bridge.backends_are_initialized()
+
+
+def _running_cpu_devices() -> int:
+    try:
+        return len(sys.modules["jax"].local_devices(backend="cpu"))
+    except RuntimeError:
+        raise UsageError(
+            "JAX was started without its CPU back end, which holds what is on the host. "
+            "Start again with JAX_PLATFORMS=cuda,cpu, or with it unset."
+        ) from None
 
 
 def _why_jax_cannot_use(gpus: tuple[Gpu, ...], driver_cuda_version: int) -> str | None:
@@ -69,7 +79,7 @@ def _why_jax_cannot_use(gpus: tuple[Gpu, ...], driver_cuda_version: int) -> str 
     platforms = os.environ.get("JAX_PLATFORMS", "")
     if platforms and not {"cuda", "gpu"} & set(platforms.split(",")):
         return f"JAX_PLATFORMS={platforms} hides the {oldest.name}."
-    if _jax_is_running() and sys.modules["jax"].default_backend() != "gpu":
+    if jax_is_running() and sys.modules["jax"].default_backend() != "gpu":
         return f"JAX was started without the {oldest.name}; a new process can use it."
     return None
 

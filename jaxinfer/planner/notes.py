@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from jaxinfer.models.config import ModelConfig
 from jaxinfer.options import EngineOptions
 from jaxinfer.planner.memory import DeviceUsage
 from jaxinfer.planner.search import wanted_context
@@ -18,11 +19,7 @@ def warnings_for(solution: Solution) -> Iterator[str]:
     problem, usage = solution.problem, solution.usage
     config, options = problem.model.config, problem.options
     yield from problem.hardware.notes
-    if solution.setup.context_tokens > config.max_position_embeddings:
-        yield (
-            f"{solution.setup.context_tokens} tokens is past the model's own {config.max_position_embeddings}, so "
-            f"RoPE is scaled by {config.context_extension}, which may cost quality."
-        )
+    yield from context_warnings(config, solution.setup.context_tokens)
     if usage.fits and usage.disk_bytes and solution.slow_bytes:
         yield (
             f"{format_bytes(usage.disk_bytes)} of weights stay on disk ({_parts_in(solution, 'disk')}) and are read "
@@ -35,6 +32,14 @@ def warnings_for(solution: Solution) -> Iterator[str]:
             yield "This install has no native CPU kernels, so offloaded weights cross to the GPU for every token."
     if options.trust_remote_code:
         yield "--trust-remote-code changes nothing: no checkpoint's code is ever run."
+
+
+def context_warnings(config: ModelConfig, context_tokens: int) -> Iterator[str]:
+    if context_tokens > config.max_position_embeddings:
+        yield (
+            f"{context_tokens} tokens is past the model's own {config.max_position_embeddings}, so "
+            f"RoPE is scaled by {config.context_extension}, which may cost quality."
+        )
 
 
 def notes_for(asked: EngineOptions, solution: Solution, suggestions: Sequence[Suggestion]) -> Iterator[str]:

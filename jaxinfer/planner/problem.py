@@ -14,7 +14,7 @@ from jaxinfer.planner.target import Groups, Target, resolve_target
 from jaxinfer.quant.encoding import FloatType
 from jaxinfer.quant.kv import CacheType
 
-_AMPERE = (8, 0)
+_OLDEST_BFLOAT16_CAPABILITY = (8, 0)
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Problem:
             return self.options.dtype
         if capability is None:
             return "float32"
-        if capability < _AMPERE:
+        if capability < _OLDEST_BFLOAT16_CAPABILITY:
             return "float32" if config.overflows_float16 else "float16"
         return "float16" if config.dtype == "float16" and not config.overflows_float16 else "bfloat16"
 

@@ -16,7 +16,7 @@ _BYTES_PER_BUCKET = 20 * MIB
 _BYTES_PER_BUCKET_AND_GROUP = 5 * MIB
 _BYTES_PER_CORE = 4 * MIB
 _BYTES_PER_LOADING_THREAD = 20 * MIB
-_MOST_LOADING_THREADS = 8
+MOST_LOADING_THREADS = 8
 # A token's log-probabilities, as the engine's objects and then as JSON.
 _BYTES_PER_SCORED_TOKEN = 3 * KIB
 _WAITING_CONTEXTS = 2
@@ -31,7 +31,7 @@ _BYTES_PER_GPU = 192 * MIB
 def process_bytes(problem: Problem, setup: Setup) -> int:
     cores, step = problem.hardware.host.cores, setup.step
     total = _BASE_BYTES + _BYTES_PER_VOCABULARY_ROW * problem.model.config.vocab_size
-    total += _BYTES_PER_CORE * cores + _BYTES_PER_LOADING_THREAD * min(cores, _MOST_LOADING_THREADS)
+    total += _BYTES_PER_CORE * cores + _BYTES_PER_LOADING_THREAD * min(cores, MOST_LOADING_THREADS)
 
     offloads = any(placement.tier != "device" for placement in setup.placements)
     further_groups = (len(setup.groups) > 1) + offloads + (2 if problem.draft else 0)

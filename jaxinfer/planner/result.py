@@ -1,6 +1,6 @@
 """A plan: what the runtime carries out, and what a user is told."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxinfer.errors import DoesNotFitError
@@ -40,6 +40,14 @@ class Plan:
     @property
     def max_model_len(self) -> int:
         return self.layout.max_model_len
+
+    def as_loaded(self, layout: Layout) -> "Plan":
+        """The runtime may have shrunk the cache for the compiler, or adopted a smaller host's layout."""
+        if layout == self.layout:
+            return self
+        tokens = self.kv_cache_tokens * layout.page_counts[0] // self.layout.page_counts[0]
+        note = "The model was loaded with less than was planned here, so the sizes above are upper bounds."
+        return replace(self, layout=layout, kv_cache_tokens=tokens, notes=(*self.notes, note))
 
     def require_fit(self) -> None:
         if self.shortfall is None:

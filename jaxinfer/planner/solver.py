@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
-from jaxinfer.formats.transforms import quantized, with_dummy_weights
+from jaxinfer.formats.transforms import as_options_ask
 from jaxinfer.models.description import ModelDescription
-from jaxinfer.options import LOAD_TIME_QUANTIZATIONS, EngineOptions
+from jaxinfer.options import EngineOptions
 from jaxinfer.planner.hardware import Hardware
 from jaxinfer.planner.memory import Usage
 from jaxinfer.planner.problem import Job, Problem, Setup
@@ -58,12 +58,7 @@ class Solver:
     def _describe(self, options: EngineOptions) -> ModelDescription:
         key = options.quantization, options.load_format
         if key not in self._descriptions:
-            checkpoint = self.stored.checkpoint
-            if options.quantization in LOAD_TIME_QUANTIZATIONS:
-                checkpoint = quantized(checkpoint, options.quantization)
-            if options.load_format == "dummy":
-                checkpoint = with_dummy_weights(checkpoint, options.seed or 0)
-            self._descriptions[key] = replace(self.stored, checkpoint=checkpoint)
+            self._descriptions[key] = replace(self.stored, checkpoint=as_options_ask(self.stored.checkpoint, options))
         return self._descriptions[key]
 
 

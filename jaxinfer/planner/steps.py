@@ -35,7 +35,7 @@ def step_shapes(problem: Problem, groups: Groups, context_tokens: int) -> list[S
         sizes = [max(least_tokens, min(_TOKEN_BUCKETS[platform][-1], _power_of_two_above(useful_tokens)))]
         while sizes[-1] // 2 >= least_tokens:
             sizes.append(sizes[-1] // 2)
-    shapes = [_shape(problem, tokens, sequences or min(tokens, _MOST_SEQUENCES[platform])) for tokens in sizes]
+    shapes = [_shape(problem, tokens, min(tokens, sequences or _MOST_SEQUENCES[platform])) for tokens in sizes]
     return [replace(shape, host_compute_tokens=_host_compute_tokens(problem, groups, shape)) for shape in shapes]
 
 

@@ -17,10 +17,10 @@ import jax
 from jaxinfer.errors import EngineError, UsageError
 from jaxinfer.models.description import ModelDescription
 from jaxinfer.options import EngineOptions
+from jaxinfer.planner.hardware import jax_is_running
 from jaxinfer.planner.layout import Layout
 from jaxinfer.runtime.link import Link
 from jaxinfer.runtime.meeting import meet
-from jaxinfer.runtime.startup import jax_is_running
 from jaxinfer.runtime.step import Chunk, Readout, Step
 
 # JAX aborts a process this long after a peer's last heartbeat, which ends even one that is stuck in a collective.

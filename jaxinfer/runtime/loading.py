@@ -20,7 +20,8 @@ from jaxinfer.models.sharding import SHARDED_AXES, Division, MatrixShards, divid
 from jaxinfer.models.weights import Matrix, Vector, Weight
 from jaxinfer.native.threads import thread_count
 from jaxinfer.ops.sharded import sharded_dimension
-from jaxinfer.options import EngineOptions
+from jaxinfer.options import LOAD_TIME_QUANTIZATIONS, EngineOptions
+from jaxinfer.planner.process import MOST_LOADING_THREADS
 from jaxinfer.quant.encoding import TILE_OUTPUTS, UNTILED_ARRAYS, ArraySpec, ceil_div, round_up
 from jaxinfer.quant.pack import assemble
 from jaxinfer.quant.slicing import join_untiled, slice_inputs, untile_outputs
@@ -31,7 +32,6 @@ from jaxinfer.runtime.progress import loading_progress
 
 SLICE_BYTES = 8 * 2**20
 """Of the file, for each thread at a time."""
-MOST_THREADS = 8
 _WORTH_CONVERTING_SECONDS = 60
 
 logger = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ def reading_weights(
         buffers.return_freed_memory()
     seconds = time.monotonic() - started_at
     if (
-        options.quantization in ("int8", "int4", "nf4")
+        options.quantization in LOAD_TIME_QUANTIZATIONS
         and options.load_format != "dummy"
         and seconds > _WORTH_CONVERTING_SECONDS
     ):
@@ -80,7 +80,7 @@ def reading_weights(
 
 
 def _thread_count() -> int:
-    return min(thread_count(), MOST_THREADS)
+    return min(thread_count(), MOST_LOADING_THREADS)
 
 
 class WeightReader:

@@ -13,6 +13,7 @@ from jaxinfer.ops.contract import BackendName
 from jaxinfer.ops.samples import AttentionUse
 from jaxinfer.ops.startup_check import checked_kernels
 from jaxinfer.options import EngineOptions
+from jaxinfer.planner.hardware import jax_is_running
 from jaxinfer.planner.layout import Layout
 from jaxinfer.runtime import probe, startup
 from jaxinfer.runtime.group import DeviceGroup
@@ -29,12 +30,18 @@ class Rig:
         """Starts JAX if need be, and makes sure that the devices can reach each other."""
         hosts = options.nnodes
         indexes = [index for group in layout.device_groups for index in group]
-        if layout.platform == "cuda" and len(indexes) > 1 and hosts == 1 and not startup.jax_is_running():
+        if layout.platform == "cuda" and len(indexes) > 1 and hosts == 1 and not jax_is_running():
             probe.choose_transport(layout.platform, indexes)
         devices = startup.device_groups(layout, hosts)
         for group in devices:
             if len(group) > 1:
                 probe.check_in_time(partial(probe.exchange_among, group))
+        return cls.checked_on(devices, layout, description, options)
+
+    @classmethod
+    def checked_on(
+        cls, devices: list[list[jax.Device]], layout: Layout, description: ModelDescription, options: EngineOptions
+    ) -> "Rig":
         rig = cls.on(devices, layout)
         if (layout.platform, layout.kernels) != ("cuda", "pallas"):
             return rig

@@ -64,7 +64,8 @@ class Runner:
         layout = self.cluster.layout if self.cluster else layout
         rig = Rig.start(layout, description, options)
         programs = StepPrograms(description, layout, rig)
-        if layout.device_budget_bytes and (smaller := programs.confirmed_layout(may_shrink=not self.cluster)) != layout:
+        may_shrink = not (self.cluster or draft)  # Their page numbers are given out elsewhere.
+        if layout.device_budget_bytes and (smaller := programs.confirmed_layout(may_shrink=may_shrink)) != layout:
             programs = StepPrograms(description, smaller, rig)
         self.layout, self.ledger = programs.layout, Ledger.of(rig)
 

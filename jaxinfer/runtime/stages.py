@@ -51,10 +51,6 @@ class Stage:
     weights: tuple[Weight, ...]
     blueprint: Blueprint
 
-    @property
-    def bytes_per_device(self) -> int:
-        return sum(array.piece.nbytes for array in self.blueprint.arrays)
-
 
 def cut_into_stages(description: ModelDescription, layout: Layout) -> list[Stage]:
     devices = layout.tensor_parallel_size

@@ -1,5 +1,6 @@
 """Loads a model as a Flax module, for use without the engine."""
 
+import logging
 import os
 from dataclasses import replace
 from functools import cache
@@ -14,11 +15,14 @@ from jaxinfer.models.layers import bind
 from jaxinfer.ops.sharded import Ops
 from jaxinfer.options import EngineOptions
 from jaxinfer.planner.api import prepare
+from jaxinfer.planner.notes import context_warnings
 from jaxinfer.planner.problem import Job
 from jaxinfer.runtime.group import MODEL_AXIS, DeviceGroup
 from jaxinfer.runtime.loading import fetch_checkpoint, reading_weights
 from jaxinfer.runtime.rig import Rig
 from jaxinfer.runtime.startup import configure_jax
+
+logger = logging.getLogger(__name__)
 
 _ENGINE_ONLY = (
     "pipeline_parallel_size",
@@ -60,14 +64,18 @@ def load_model(model: str | os.PathLike[str], mesh: Mesh | None = None, **option
             f"The weights of {description.checkpoint.name} do not fit in memory. "
             "Quantize them, or use LLM, which can offload."
         )
+    context_tokens = parsed.max_model_len or description.config.max_position_embeddings
+    for warning in context_warnings(description.config, context_tokens):
+        logger.warning(warning)
     fetch_checkpoint(description)
     configure_jax(plan.layout)
     if mesh is None:
         group = Rig.start(plan.layout, description, parsed).groups[0]
     else:
-        group = DeviceGroup(Ops(Rig.on([mesh.local_devices], plan.layout).groups[0].ops.kernels, mesh, axis))
+        rig = Rig.checked_on([mesh.local_devices], plan.layout, description, parsed)
+        group = DeviceGroup(Ops(rig.groups[0].ops.kernels, mesh, axis))
 
-    abstract = description.build(parsed.max_model_len or description.config.max_position_embeddings)
+    abstract = description.build(context_tokens)
     with reading_weights(description, group, parsed) as reader:
         decoder = jax.tree.map(cache(lambda weight: reader.place(weight, group)), abstract)
     bind(decoder, group.ops)

@@ -8,9 +8,9 @@ from functools import cache
 from typing import Any
 
 import jax
-from jax._src import xla_bridge
 
 from jaxinfer.errors import UsageError
+from jaxinfer.planner.hardware import jax_is_running
 from jaxinfer.planner.host import cache_folder
 from jaxinfer.planner.layout import Layout
 
@@ -23,10 +23,6 @@ _compilations = 0
 def compilation_count() -> int:
     """Programs that this process has compiled or taken from the compilation cache."""
     return _compilations
-
-
-def jax_is_running() -> bool:
-    return xla_bridge.backends_are_initialized()  # No public function answers this without starting JAX.
 
 
 def configure_jax(layout: Layout, hosts: int = 1) -> None:

@@ -20,8 +20,7 @@ async def start_turn(
 
     def prepare() -> tuple[Turn, list[int], str | None]:
         turn = service.make_turn(conversation)
-        needs_room = params.max_tokens != 0
-        token_ids = service.encode_prompt(turn.prompt, add_special_tokens=add_special_tokens, needs_room=needs_room)
+        token_ids = service.encode_prompt(turn.prompt, params, add_special_tokens=add_special_tokens)
         return turn, token_ids, turn.grammar()
 
     exchange.admit(params.n)

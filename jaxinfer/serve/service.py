@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import tokenizers
 
+from jaxinfer.engine.sampling_params import SamplingParams, needs_room
 from jaxinfer.errors import EngineError, RequestError
 from jaxinfer.options import ServerOptions
 from jaxinfer.serve import limits
@@ -18,8 +19,6 @@ from jaxinfer.text.turn import Conversation, Turn
 
 if TYPE_CHECKING:
     from jaxinfer.engine.async_llm import AsyncLLM
-
-_SLICE_CHARS = 64 << 10
 
 
 class Quota:
@@ -88,13 +87,13 @@ class Service:
             reasoning_parser=self.options.reasoning_parser,
         )
 
-    def encode_prompt(self, prompt: str | list[int], *, add_special_tokens: bool, needs_room: bool) -> list[int]:
-        """Blocks. A prompt must fit the context, with a token to spare if it `needs_room`."""
+    def encode_prompt(self, prompt: str | list[int], params: SamplingParams, *, add_special_tokens: bool) -> list[int]:
+        """Blocks. One that is too long is refused here, in the words that clients look for."""
         if isinstance(prompt, str):
             if estimate := self._hopeless_length(prompt):
                 raise self._too_long(estimate, estimated=True)
             prompt = self.llm.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
-        if len(prompt) + needs_room > self.llm.max_model_len:
+        if len(prompt) + needs_room(params) > self.llm.max_model_len:
             raise self._too_long(len(prompt))
         return prompt
 
@@ -103,15 +102,7 @@ class Service:
         return self._hopeless_length(text) or len(self.llm.tokenizer.encode(text, add_special_tokens=False))
 
     def _hopeless_length(self, text: str) -> int | None:
-        """An estimate for a huge text that cannot fit. Tokenizing it whole would take 100 bytes per character."""
-        if len(text) <= 4 * _SLICE_CHARS:
-            return None
-        tokens = 0
-        for start in range(0, len(text), _SLICE_CHARS):
-            tokens += len(self.llm.tokenizer.encode(text[start : start + _SLICE_CHARS], add_special_tokens=False))
-            if tokens > 1.1 * self.llm.max_model_len + 1024:
-                return tokens * len(text) // min(len(text), start + _SLICE_CHARS)
-        return None
+        return self.llm.tokenizer.estimate_if_far_over(text, self.llm.max_model_len)
 
     def _too_long(self, tokens: int, *, estimated: bool = False) -> HttpError:
         context = self.llm.max_model_len

@@ -12,6 +12,7 @@ from jaxinfer.errors import RequestError
 from jaxinfer.text.chat_template import render_chat
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SLICE_CHARS = 64 << 10
 _SHORT_TEXT_CHARS = 256
 
 # Byte-level vocabularies spell printable bytes as themselves, and the others from U+0100 on.
@@ -71,6 +72,17 @@ class Tokenizer:
             return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
         # Only the batch call lets other threads run meanwhile.
         return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def estimate_if_far_over(self, text: str, most_tokens: int) -> int | None:
+        """The length of a huge text, judged from its start. Tokenizing it whole would take 100 bytes per character."""
+        if len(text) <= 4 * _SLICE_CHARS:
+            return None
+        tokens = 0
+        for start in range(0, len(text), _SLICE_CHARS):
+            tokens += len(self.encode(text[start : start + _SLICE_CHARS], add_special_tokens=False))
+            if tokens > 1.1 * most_tokens + 1024:
+                return tokens * len(text) // min(len(text), start + _SLICE_CHARS)
+        return None
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         skipped = self.special_token_ids if skip_special_tokens else ()

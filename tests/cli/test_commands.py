@@ -1,18 +1,22 @@
 import io
 import json
 import math
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import tokenizers
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.cli.bench import BUNDLED_TEXT
 from jaxinfer.cli.main import main
 from jaxinfer.options import EngineOptions
 from jaxinfer.planner.api import prepare
+from jaxinfer.runtime.forward import Forward
+from jaxinfer.text.tokenizer import wrap_in_special_tokens
 from tests.tiny import write_tiny_model
 
 ROOT = Path(__file__).parents[2]
@@ -67,6 +71,34 @@ def test_bad_lines_of_a_batch_are_reported_by_number_and_the_rest_are_kept(model
     assert [number for number in range(1, 10) if f"line {number}:" in errors] == [3, 4, 5, 6, 7, 8]
 
 
+def test_a_batch_line_is_honoured_in_full_or_refused(model, llm, tmp_path, capsys):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "add_generation_prompt": False}
+    lines = [chat | {"max_completion_tokens": 2}, chat | {"logprobs": 3}, {"prompt": "x", "tools": []}]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert main(["generate", model, f"--input={tmp_path}/in.jsonl", *GREEDY]) == 2
+    shown = capsys.readouterr()
+    result = json.loads(shown.out)
+    assert (result["prompt_tokens"], result["completion_tokens"]) == (len(llm.encode_chat(**chat)), 2)
+    assert "line 2: A file of prompts cannot ask for logprobs" in shown.err
+    assert "line 3: tools is for a chat" in shown.err
+
+
+def test_a_step_that_fails_costs_a_batch_only_its_own_line(model, llm, tmp_path, monkeypatch, capsys):
+    expected, dispatch, failures = completion(llm, "two"), Forward.dispatch, [MemoryError()]
+
+    def failing_once(self, step):
+        if failures:
+            raise failures.pop()
+        return dispatch(self, step)
+
+    monkeypatch.setattr(Forward, "dispatch", failing_once)
+    (tmp_path / "in.txt").write_text("one\ntwo")
+    assert main(["generate", model, f"--input={tmp_path}/in.txt", *GREEDY]) == 2
+    shown = capsys.readouterr()
+    assert json.loads(shown.out)["text"] == expected
+    assert "line 1:" in shown.err
+
+
 def test_a_text_batch_is_a_prompt_per_line_however_it_was_saved(model, llm, tmp_path, capsys):
     (tmp_path / "in.txt").write_bytes("one\r\n\r\n  \r\ntwo".encode("utf-16"))
     assert main(["generate", model, "--input", str(tmp_path / "in.txt"), *GREEDY]) == 0
@@ -94,15 +126,23 @@ def test_chat_remembers_its_turns_until_it_is_cleared(model, llm, monkeypatch, c
 
 
 def test_bench_reports_the_perplexity_of_its_text_and_accounts_for_a_whole_step(model, llm, tmp_path, capsys):
-    text = BUNDLED_TEXT.read_text()[:99]
+    text = BUNDLED_TEXT.read_text()[:199]
     (tmp_path / "text").write_text(text)
     flags = ["--json", "--repeats=1", "--streams=2", "--max-tokens=4", f"--text={tmp_path}/text", "--host-memory=1g"]
-    assert main(["bench", model, *flags, *FLAGS]) == 0
+    with_bos = shutil.copytree(model, tmp_path / "model")
+    backend = tokenizers.Tokenizer.from_file(f"{model}/tokenizer.json")
+    wrap_in_special_tokens(backend, bos_id=0)
+    backend.save(f"{with_bos}/tokenizer.json")
+    assert main(["bench", str(with_bos), *flags, *FLAGS]) == 0
     results = json.loads(capsys.readouterr().out)
-    [scored] = llm.generate([text.strip()], SamplingParams(max_tokens=1, prompt_logprobs=0))
+    bos, *token_ids = backend.encode(text.strip()).ids
+    windows = [[bos, *token_ids[:126]], [bos, *token_ids[126:]]]
     logprobs = [
-        at[token].logprob for token, at in zip(scored.prompt_token_ids, scored.prompt_logprobs, strict=True) if at
+        at[token].logprob
+        for scored in llm.generate(windows, SamplingParams(max_tokens=1, prompt_logprobs=0))
+        for token, at in zip(scored.prompt_token_ids[1:], scored.prompt_logprobs[1:], strict=True)
     ]
+    assert (results["scored_tokens"], results["streams"]) == (len(token_ids), 1)
     assert results["perplexity"] == pytest.approx(math.exp(-sum(logprobs) / len(logprobs)), rel=1e-3)
     assert {"sampling", "other_XLA_work", "Python"} <= results["step_seconds"].keys()
 

@@ -66,6 +66,18 @@ def test_chat_shows_tools_to_a_model_whose_template_would_leave_them_out(llm):
     assert "get_clock" in llm.tokenizer.decode(llm.encode_chat([{"role": "user", "content": "Hi"}], tools=tools))
 
 
+def test_chat_keeps_earlier_calls_when_no_tools_are_given(llm):
+    call = {"id": "call_1", "function": {"name": "get_clock", "arguments": "{}"}}
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [call]}]
+    assert "get_clock" in llm.tokenizer.decode(llm.encode_chat([*turns, {"role": "tool", "content": "noon"}]))
+
+
+@pytest.mark.parametrize("keyword", ["chat_template", "tools", "chat_template_kwargs"])
+def test_chat_names_a_keyword_that_it_cannot_use(llm, keyword):
+    with pytest.raises(RequestError, match=keyword):
+        llm.chat([{"role": "user", "content": "Hi"}], **{keyword: "text"})
+
+
 def test_a_seed_gives_the_same_draws_alone_and_in_a_crowd_and_each_choice_its_own(llm):
     seeded = SamplingParams(seed=7, n=3, top_p=0.9, ignore_eos=True)
     (alone,) = llm.generate("Hello", seeded)

@@ -116,7 +116,7 @@ def driver(monkeypatch):
     for name, query in queries.items():
         monkeypatch.setattr(pynvml, name, query)
     monkeypatch.setattr(hardware, "find_spec", lambda name: name == state.plugin)
-    monkeypatch.setattr(hardware, "_jax_is_running", lambda: False)
+    monkeypatch.setattr(hardware, "jax_is_running", lambda: False)
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return state
@@ -159,7 +159,7 @@ def test_a_card_that_jax_cannot_use_names_the_extra_for_its_driver_and_age(drive
 def test_a_running_jax_is_planned_within_its_allocator_and_keeps_its_numbering(driver, monkeypatch):
     stats = {"bytes_limit": 8 * GIB, "pool_bytes": 8 * GIB, "bytes_in_use": 3 * GIB}
     device = SimpleNamespace(local_hardware_id=1, device_kind="NVIDIA GeForce RTX 3060", memory_stats=lambda: stats)
-    monkeypatch.setattr(hardware, "_jax_is_running", lambda: True)
+    monkeypatch.setattr(hardware, "jax_is_running", lambda: True)
     monkeypatch.setattr("jax.default_backend", lambda: "gpu")
     monkeypatch.setattr("jax.local_devices", lambda backend=None: [device])
     [gpu] = detect_hardware(EngineOptions()).gpus
@@ -178,3 +178,13 @@ def test_a_lost_card_is_named_and_can_be_hidden(driver, monkeypatch):
     for visible in ("1", "GPU-ab"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         assert [gpu.name for gpu in find_cards().gpus] == ["RTX 3060"]
+
+
+def test_a_running_jax_without_its_cpu_is_refused_with_the_setting_that_fixes_it(monkeypatch):
+    def no_such_backend(backend):
+        raise RuntimeError(f"Unknown backend {backend}")
+
+    monkeypatch.setattr(hardware, "jax_is_running", lambda: True)
+    monkeypatch.setattr("jax.local_devices", no_such_backend)
+    with pytest.raises(UsageError, match="JAX_PLATFORMS=cuda,cpu"):
+        hardware.detect_hardware(EngineOptions())

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
 
-from jaxinfer import DoesNotFitError
+from jaxinfer import LLM, DoesNotFitError
 from jaxinfer.options import EngineOptions
 from jaxinfer.planner.api import prepare
 from jaxinfer.runtime.stages import cut_into_stages
@@ -49,6 +51,14 @@ def test_the_pool_shrinks_if_the_compiler_needs_more_workspace_than_was_planned(
         assert (200 - runner.layout.page_counts[0]) * page_bytes >= runner.layout.workspace_bytes > 0
         assert "more workspace than was planned" in caplog.text
         np.testing.assert_allclose(score(runner, case["ids"]), case["logprobs"], rtol=0, atol=0.01)
+
+
+def test_the_plan_of_a_loaded_model_has_the_pool_that_it_got():
+    options = EngineOptions.parse(dtype="float32", device_memory="1GiB", max_model_len=64, enforce_eager=True)
+    description, plan = prepare(LLAMA, options)
+    short = replace(plan.layout, workspace_bytes=0, spare_bytes=0)
+    with LLM.from_plan(description, replace(plan, layout=short), options, warm_up=False) as llm:
+        assert llm.plan.kv_cache_tokens == 16 * llm.plan.layout.page_counts[0] < plan.kv_cache_tokens
 
 
 def test_a_pool_that_cannot_shrink_is_refused():

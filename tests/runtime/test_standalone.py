@@ -53,3 +53,8 @@ def test_an_id_outside_the_vocabulary_is_refused(model):
 def test_an_option_that_only_the_engine_has_is_refused():
     with pytest.raises(jaxinfer.UsageError, match="cpu_offload_gb"):
         jaxinfer.load_model(ARCHITECTURES / "qwen2", cpu_offload_gb=1)
+
+
+def test_a_context_past_the_models_own_is_warned_of(caplog):
+    jaxinfer.load_model(ARCHITECTURES / "qwen2", max_model_len=2**20)
+    assert "RoPE is scaled" in caplog.text

@@ -18,8 +18,7 @@ async def create_completion(exchange: Exchange, request: CompletionRequest) -> J
     exchange.admit(len(prompts) * params.n)
 
     def encode(prompt: str | list[int]) -> list[int]:
-        needs_room = params.max_tokens != 0 and params.prompt_logprobs is None
-        return service.encode_prompt(prompt, add_special_tokens=request.add_special_tokens, needs_room=needs_room)
+        return service.encode_prompt(prompt, params, add_special_tokens=request.add_special_tokens)
 
     await exchange.submit(await exchange.in_thread(list, map(encode, prompts)), params)
 
