@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.ops import reference_attention
+from jaxinfer.ops.loops import zeros_after
 from jaxinfer.quant.decode import decode_tiles
 from jaxinfer.quant.encoding import TILE_OUTPUTS, UNTILED_ARRAYS, ceil_div
 from jaxinfer.quant.kv import KVPages
@@ -54,7 +55,7 @@ class ReferenceKernels:
             rows = jnp.where(rows < row_ends[expert], rows, len(x))
             return out.at[rows].set(jnp.concatenate(products, axis=1), mode="drop")
 
-        out = jnp.zeros((len(x), sum(weight.padded_outputs for weight in weights)), self._carried_type(out_dtype))
+        out = zeros_after(x, (len(x), sum(weight.padded_outputs for weight in weights)), self._carried_type(out_dtype))
         return lax.fori_loop(0, block_ends[-1], add_block, out).astype(out_dtype)
 
     @partial(jax.jit, static_argnames=("self", "scale", "window"))
@@ -99,7 +100,7 @@ class ReferenceKernels:
 
         if size == tiles:
             return product(0).astype(carried_type if expert is not None else out_dtype)
-        out = jnp.zeros((len(x), weight.padded_outputs), carried_type)
+        out = zeros_after(x, (len(x), weight.padded_outputs), carried_type)
         out = lax.fori_loop(0, ceil_div(tiles, size), write_slice, out)
         return out if expert is not None else out.astype(out_dtype)
 

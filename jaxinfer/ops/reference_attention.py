@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxinfer.ops.loops import zeros_after
 from jaxinfer.quant.kv import PAGE_TOKENS, KVPages, decode_stored
 
 _MASKED = -1e30
@@ -39,7 +40,7 @@ class Operands:
 def attend(batch: Operands, platform: str) -> Float[Array, "tokens heads head_dim"]:
     row_counts = jnp.diff(batch.query_starts)
     is_short = row_counts <= SHORT_ROWS
-    out = jnp.zeros_like(batch.queries)
+    out = zeros_after(batch.queries, batch.queries.shape, batch.queries.dtype)
     out = _attend_sequences(batch, jnp.where(is_short, row_counts, 0), SHORT_BLOCKING[platform], out)
     if len(out) > SHORT_ROWS:
         out = _attend_sequences(batch, jnp.where(is_short, 0, row_counts), LONG_BLOCKING[platform], out)
