@@ -20,6 +20,18 @@ struct Planes {
   const uint32_t* words;
   bool prefetches;
 
+  // A quad's share of the lines ahead, in the order of their addresses: memory is slower in the order of the reads.
+  template <int kStripOutputs>
+  ALWAYS_INLINE void fetch_ahead(int block, int quad, int first_output) const {
+    constexpr int kStripLines = kBits * kStripOutputs / kLineWords;
+    if (kIsReadInOrder && !prefetches) return;
+    const uint32_t* strip = words + (block * kTileOutputs + first_output) * kBits;
+    UNROLL
+    for (int line = quad * kStripLines / kBlockQuads; line < (quad + 1) * kStripLines / kBlockQuads; ++line) {
+      prefetch(strip, kAheadBytes + line * kCacheLineBytes);
+    }
+  }
+
   ALWAYS_INLINE Words quad(int block, int quad, int output) const {
     const uint32_t* rows = words + block * kBits * kTileOutputs + output;
     Words codes{};
@@ -29,7 +41,6 @@ struct Planes {
       const int width = 8 >> level, fields = 1 << level;
       if (!(kBits & width)) continue;
       const uint32_t* row = rows + (bits_done + quad / fields) * kTileOutputs;
-      if (quad % fields == 0 && output % kLineWords == 0 && (prefetches || !kIsReadInOrder)) prefetch(row, kAheadBytes);
       const Words word = load<Words>(row);
       const int shift = width * (quad % fields) - bits_done;
       codes |= (shift >= 0 ? word >> shift : word << -shift) & (((1u << width) - 1) * kEachByte << bits_done);
@@ -45,6 +56,9 @@ struct Quads {
   static constexpr int kBits = kCodeBits;
   const uint32_t* words;
 
+  template <int kStripOutputs>
+  ALWAYS_INLINE void fetch_ahead(int, int, int) const {}
+
   ALWAYS_INLINE Words quad(int block, int quad, int output) const {
     return load<Words>(words + (block * kBlockQuads + quad) * kTileOutputs + output);
   }
@@ -58,6 +72,11 @@ struct TableBytes {
 
   ALWAYS_INLINE explicit TableBytes(const Panel& panel)
       : indexes{panel.codes<uint32_t>(), panel.prefetches}, table(load_byte_table(panel.array<char>(kCodebookBytes))) {}
+
+  template <int kStripOutputs>
+  ALWAYS_INLINE void fetch_ahead(int block, int quad, int first_output) const {
+    indexes.fetch_ahead<kStripOutputs>(block, quad, first_output);
+  }
 
   ALWAYS_INLINE Words quad(int block, int quad, int output) const {
     return look_up_16_bytes(table, indexes.quad(block, quad, output));
@@ -79,6 +98,7 @@ NEVER_INLINE void unpack(const Codes codes, int blocks, uint32_t addend, uint32_
   for (int block = 0; block < blocks; ++block, quads += kBlockQuads * kTileOutputs) {
     UNROLL
     for (int quad = 0; quad < kBlockQuads; ++quad) {
+      codes.template fetch_ahead<kTileOutputs>(block, quad, 0);
       for (int line = 0; line < kTileOutputs; line += kLineWords) {
         UNROLL
         for (int output = line; output < line + kLineWords; output += kLanes) {

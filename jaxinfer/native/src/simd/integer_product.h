@@ -46,6 +46,7 @@ NEVER_INLINE void add_integer_rows(const Codes codes, IntegerProduct& product, i
         UNROLL
         for (int step = 0; step < kSpanQuads; ++step) {
           const int quad = half * kSpanQuads + step;
+          codes.template fetch_ahead<kVectors * kLanes>(block, quad, output);
           Words quads[kVectors];
           UNROLL
           for (int v = 0; v < kVectors; ++v) quads[v] = codes.quad(block, quad, output + v * kLanes);
