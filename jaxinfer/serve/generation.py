@@ -7,10 +7,11 @@ from itertools import groupby
 from jaxinfer.engine.outputs import CompletionOutput
 from jaxinfer.engine.sampling_params import SamplingParams, StructuredOutputsParams
 from jaxinfer.serve.exchange import Exchange
+from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.prompt import PreparedPrompt
 from jaxinfer.text.reasoning import Reasoning
 from jaxinfer.text.tools.syntax import ToolCall
-from jaxinfer.text.turn import Conversation, Piece, ReplyParser, Turn
+from jaxinfer.text.turn import Piece, ReplyParser, Turn
 
 
 async def start_turn(

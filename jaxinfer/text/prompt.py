@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxinfer.errors import EmptyPromptError, PromptTooLongError, RequestError
+from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.tokenizer import Tokenizer
-from jaxinfer.text.turn import Conversation, Turn
+from jaxinfer.text.turn import Turn
 
 CHAT_KEYWORDS: dict[str, tuple[Any, str]] = {
     "tools": (list | tuple, "a list"),

@@ -4,11 +4,12 @@ import jsonschema
 import pytest
 
 from jaxinfer.errors import RequestError, UsageError
+from jaxinfer.text.conversation import Constraint, Conversation, ToolChoice
 from jaxinfer.text.grammar import GrammarCompiler
 from jaxinfer.text.reasoning import Reasoning
 from jaxinfer.text.tools.syntax import ToolCall
 from jaxinfer.text.tools.table import NAMES, detect_tool_syntax, tool_syntax_named
-from jaxinfer.text.turn import Constraint, Conversation, ToolChoice, Turn
+from jaxinfer.text.turn import Turn
 from tests.text.conversations import CONVERSATIONS, WEATHER
 from tests.text.helpers import PLAIN_TEMPLATE, accepts, byte_tokenizer, cuttings, public_template, write_at_random
 from tests.text.samples import CALLS, MARKERS, REPLIES

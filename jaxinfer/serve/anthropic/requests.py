@@ -9,8 +9,8 @@ from jaxinfer.engine.sampling_params import SamplingParams
 from jaxinfer.errors import RequestError
 from jaxinfer.serve.body import Messages, Shape, Tools, validate
 from jaxinfer.serve.wire import Json
+from jaxinfer.text.conversation import Constraint, Conversation, ToolChoice
 from jaxinfer.text.messages import text_of
-from jaxinfer.text.turn import Constraint, Conversation, ToolChoice
 
 # Claude Code opens its system prompt with a line that differs in every request, which would defeat the prefix cache.
 _BILLING_LINE = "x-anthropic-billing-header:"

@@ -8,7 +8,7 @@ from jaxinfer.engine.sampling_params import SamplingParams, StructuredOutputsPar
 from jaxinfer.errors import RequestError
 from jaxinfer.serve import limits
 from jaxinfer.serve.body import Messages, Shape, Tools
-from jaxinfer.text.turn import Constraint, Conversation, ToolChoice
+from jaxinfer.text.conversation import Constraint, Conversation, ToolChoice
 
 _ANY_OBJECT = {"type": "object"}
 

@@ -1,0 +1,36 @@
+"""What a chat request asks for, in the same terms for every protocol."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxinfer.text.grammar import GrammarKind
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    allowed: bool = True
+    required: bool = False
+    names: Sequence[str] | None = None
+    """The tools that a required call may use; None for all."""
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Constraint:
+    kind: GrammarKind
+    spec: Any
+    or_tool_calls: bool = False
+    """It binds an answer, and the model may still call tools instead."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Any] = ()
+    """In OpenAI's shape, which is the one that templates read."""
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    constraint: Constraint | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
