@@ -51,6 +51,6 @@ def _joined(pieces: list[Piece]) -> Iterable[Piece]:
     for kind, run in groupby(pieces, type):
         if kind is ToolCall:
             yield from run
-        else:
+        elif kind in (str, Reasoning):
             text = "".join(piece.text if isinstance(piece, Reasoning) else str(piece) for piece in run)
             yield Reasoning(text) if kind is Reasoning else text
