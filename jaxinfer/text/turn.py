@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from jaxinfer.errors import RequestError
 from jaxinfer.text.chat_template import choose_template
 from jaxinfer.text.conversation import Conversation
+from jaxinfer.text.dialect import end_of_turn_ids
 from jaxinfer.text.grammar import to_lark
 from jaxinfer.text.lark import LarkBuilder
 from jaxinfer.text.messages import normalize_tools, text_of
@@ -13,10 +14,10 @@ from jaxinfer.text.rendering import render_conversation
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tools import hermes
 from jaxinfer.text.tools.parser import ToolCallParser
-from jaxinfer.text.tools.syntax import Schemas, ToolCall, without_lookaround
+from jaxinfer.text.tools.syntax import Schemas, ToolCall, ToolCallArguments, ToolCallStart, without_lookaround
 from jaxinfer.text.tools.table import detect_tool_syntax, tool_syntax_named
 
-Piece = str | Reasoning | ToolCall
+Piece = str | Reasoning | ToolCallStart | ToolCallArguments | ToolCall
 
 
 class ReplyParser:
@@ -27,7 +28,8 @@ class ReplyParser:
         self._calls = calls
         self.call_count = 0
 
-    def push(self, text: str, *, last: bool) -> list[Piece]:
+    def push(self, text: str, *, last: bool, cut: bool = False) -> list[Piece]:
+        """`cut` says that the reply ends at a limit, and not because the model ended it."""
         pieces = list(self._find_calls(self._reasoning.push(text) if self._reasoning else [text]))
         if last:
             pieces += self._find_calls(self._reasoning.finish() if self._reasoning else [])
@@ -69,6 +71,8 @@ class Turn:
         self.prompt = render_conversation(tokenizer, conversation, self._tools, self._template, self._syntax)
         self._prompt_end = self.prompt[-256:].rstrip()
         self.starts_in_reasoning = self._leaves_reasoning_open(conversation)
+        self.stop_token_ids = end_of_turn_ids(tokenizer)
+        """The tokens with which the template ends the model's turn."""
 
     @property
     def needs_special_tokens(self) -> bool:

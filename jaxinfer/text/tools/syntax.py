@@ -27,6 +27,20 @@ class ToolCall:
         return json.dumps(self.arguments, ensure_ascii=False)
 
 
+@dataclass(frozen=True)
+class ToolCallStart:
+    """A call begins. If no `ToolCall` closes it before the next piece of another kind, it was cut off or broken."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class ToolCallArguments:
+    """The pieces of one call add up to its `arguments_json`."""
+
+    text: str
+
+
 def count_json_quotes(text: str) -> int:
     return _ESCAPE_OR_QUOTE.findall(text).count('"')
 
