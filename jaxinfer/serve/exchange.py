@@ -48,6 +48,11 @@ class Exchange(contextlib.ExitStack):
             self.service.large_bodies.take(size - self._body_bytes)
             self._body_bytes, self._threads = size, self.service.large_work
 
+    def hold_bytes(self, nbytes: int) -> None:
+        """Takes this much more of the pool until the request ends, or refuses the request."""
+        self.service.memory.take(nbytes)
+        self.callback(self.service.memory.requests.give_back, nbytes)
+
     async def in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
 

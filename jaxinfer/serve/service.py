@@ -13,6 +13,7 @@ from jaxinfer.errors import EngineError, PromptTooLongError, RequestError
 from jaxinfer.options import ServerOptions
 from jaxinfer.serve import limits
 from jaxinfer.serve.errors import HttpError
+from jaxinfer.serve.memory import MemoryPool
 from jaxinfer.serve.metrics import Metrics
 from jaxinfer.text.prompt import PreparedPrompt, Prompt, PromptReader
 from jaxinfer.text.tokenizer import Tokenizer
@@ -51,6 +52,7 @@ class Service:
         self.started_at = int(time.time())
         self.metrics = Metrics(llm)
 
+        self.memory = MemoryPool(128 << 20)
         self.sequences = Quota(limits.MAX_OPEN_SEQUENCES, "sequences")
         self.prompt_tokens = Quota(max(limits.MAX_OPEN_PROMPT_TOKENS, 4 * llm.max_model_len), "prompt tokens")
         self.token_rules = Quota(limits.MAX_OPEN_TOKEN_RULES, "entries of logit_bias and stop_token_ids in all choices")
