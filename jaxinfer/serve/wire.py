@@ -1,7 +1,7 @@
 """The bytes of replies: JSON bodies and server-sent events."""
 
 import json
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any, NamedTuple
 
 from starlette.responses import Response
@@ -10,11 +10,6 @@ Json = dict[str, Any]
 
 # ASCII only: some clients' line readers also break at U+2028 and U+0085.
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-
-
-class EventStream(NamedTuple):
-    events: AsyncGenerator[bytes, None]
-    keep_alive: bytes = b": keep-alive\n\n"
 
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -27,3 +22,12 @@ def data_event(body: Json) -> bytes:
 
 def named_event(body: Json) -> bytes:
     return f"event: {body['type']}\n".encode() + data_event(body)
+
+
+class EventStream(NamedTuple):
+    events: AsyncGenerator[bytes, None]
+    keep_alive: bytes = b": keep-alive\n\n"
+    on_silence: Callable[[], bytes] = lambda: b": keep-alive\n\n"
+    """Makes a keep-alive. Agents time the gaps between the events that they parse, and a comment is not one."""
+    on_failure: Callable[[Json], bytes] = data_event
+    """Makes the last event from an error's body."""

@@ -40,7 +40,8 @@ async def create_message(exchange: Exchange, request: MessagesRequest) -> Json |
         "usage": _usage(exchange.usage),
     }
     if request.stream:
-        return EventStream(_events(exchange, parser, message), keep_alive=named_event({"type": "ping"}))
+        ping = named_event({"type": "ping"})
+        return EventStream(_events(exchange, parser, message), ping, lambda: ping, named_event)
     [result] = await exchange.results()
     [choice] = result.outputs
     content = [_block(piece) for piece in await exchange.in_thread(parse, choice, parser)]
