@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, Iterable
 from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 from jaxinfer.engine.outputs import CompletionOutput
 from jaxinfer.engine.sampling_params import SamplingParams, StructuredOutputsParams
@@ -10,14 +11,47 @@ from jaxinfer.serve.exchange import Exchange
 from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.prompt import PreparedPrompt
 from jaxinfer.text.reasoning import Reasoning
-from jaxinfer.text.tools.syntax import ToolCall
-from jaxinfer.text.turn import Piece, ReplyParser, Turn
+from jaxinfer.text.tools.syntax import ToolCall, ToolCallArguments, ToolCallStart
+from jaxinfer.text.turn import Piece, Turn
+
+WholePiece = str | Reasoning | ToolCall
+
+
+class ChoiceReader:
+    """Reads one choice of a turn, either as a stream or whole."""
+
+    def __init__(self, turn: Turn) -> None:
+        self.turn = turn
+        self._parser = turn.parser()
+        self._streamed_calls = 0
+
+    @property
+    def has_calls(self) -> bool:
+        return self._parser.call_count > 0
+
+    @property
+    def left_a_call_unfinished(self) -> bool:
+        """The client then holds part of a call, and must be told that the reply was cut, whatever ended it."""
+        return self._streamed_calls > self._parser.call_count
+
+    def read(self, choice: CompletionOutput) -> list[Piece]:
+        pieces = list(_joined(self._push(choice)))
+        self._streamed_calls += sum(isinstance(piece, ToolCallStart) for piece in pieces)
+        return pieces
+
+    def read_whole(self, choice: CompletionOutput) -> list[WholePiece]:
+        """A call that is not whole is left out."""
+        return list(_joined(piece for piece in self._push(choice) if isinstance(piece, WholePiece)))
+
+    def _push(self, choice: CompletionOutput) -> list[Piece]:
+        is_cut = choice.finish_reason == "length" or isinstance(choice.stop_reason, str)
+        return self._parser.push(choice.text, last=choice.finish_reason is not None, cut=is_cut)
 
 
 async def start_turn(
     exchange: Exchange, conversation: Conversation, params: SamplingParams, *, add_special_tokens: bool = False
-) -> list[ReplyParser]:
-    """Submits the request, and gives a parser for each of its choices."""
+) -> list[ChoiceReader]:
+    """Submits the request, and gives a reader for each of its choices."""
 
     def prepare() -> tuple[PreparedPrompt, Turn, str | None]:
         prompt = exchange.service.prepare_prompt(conversation, params, add_special_tokens=add_special_tokens)
@@ -32,25 +66,22 @@ async def start_turn(
         skip_special_tokens=params.skip_special_tokens and not turn.needs_special_tokens,
     )
     await exchange.submit([prompt], final)
-    return [turn.parser() for _ in range(params.n)]
+    return [ChoiceReader(turn) for _ in range(params.n)]
 
 
 async def parsed_outputs(
-    exchange: Exchange, parsers: list[ReplyParser]
+    exchange: Exchange, readers: list[ChoiceReader]
 ) -> AsyncGenerator[tuple[CompletionOutput, list[Piece]], None]:
     async for _, output in exchange.outputs():
         for choice in output.outputs:
-            yield choice, parse(choice, parsers[choice.index])
+            yield choice, readers[choice.index].read(choice)
 
 
-def parse(choice: CompletionOutput, parser: ReplyParser) -> list[Piece]:
-    return list(_joined(parser.push(choice.text, last=choice.finish_reason is not None)))
-
-
-def _joined(pieces: list[Piece]) -> Iterable[Piece]:
+def _joined(pieces: Iterable[Any]) -> Iterable[Any]:
     for kind, run in groupby(pieces, type):
-        if kind is ToolCall:
+        if kind is str:
+            yield "".join(run)
+        elif kind in (Reasoning, ToolCallArguments):
+            yield kind("".join(piece.text for piece in run))
+        else:
             yield from run
-        elif kind in (str, Reasoning):
-            text = "".join(piece.text if isinstance(piece, Reasoning) else str(piece) for piece in run)
-            yield Reasoning(text) if kind is Reasoning else text

@@ -8,6 +8,8 @@ from starlette.responses import Response
 
 Json = dict[str, Any]
 
+KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
+
 # ASCII only: some clients' line readers also break at U+2028 and U+0085.
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
@@ -27,7 +29,7 @@ def named_event(body: Json) -> bytes:
 class EventStream(NamedTuple):
     events: AsyncGenerator[bytes, None]
     keep_alive: bytes = b": keep-alive\n\n"
-    on_silence: Callable[[], bytes] = lambda: b": keep-alive\n\n"
+    on_silence: Callable[[], bytes] = lambda: KEEP_ALIVE_COMMENT
     """Makes a keep-alive. Agents time the gaps between the events that they parse, and a comment is not one."""
     on_failure: Callable[[Json], bytes] = data_event
     """Makes the last event from an error's body."""

@@ -12,8 +12,12 @@ class ToolChoice:
     allowed: bool = True
     required: bool = False
     names: Sequence[str] | None = None
-    """The tools that a required call may use; None for all."""
+    """The tools that a call may use; None for all. The prompt lists the others too, so that it stays cached."""
     parallel: bool = True
+
+    @classmethod
+    def among(cls, names: Sequence[str], *, required: bool, parallel: bool) -> "ToolChoice":
+        return cls(allowed=bool(names), required=required, names=list(dict.fromkeys(names)) or None, parallel=parallel)
 
 
 @dataclass(frozen=True)

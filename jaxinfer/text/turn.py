@@ -20,6 +20,12 @@ from jaxinfer.text.tools.table import detect_tool_syntax, tool_syntax_named
 Piece = str | Reasoning | ToolCallStart | ToolCallArguments | ToolCall
 
 
+def _in_parts(piece: Piece) -> list[Piece]:
+    if isinstance(piece, ToolCall):
+        return [ToolCallStart(piece.name), ToolCallArguments(piece.arguments_json), piece]
+    return [piece]
+
+
 class ReplyParser:
     """For one choice of one turn."""
 
@@ -35,7 +41,7 @@ class ReplyParser:
             pieces += self._find_calls(self._reasoning.finish() if self._reasoning else [])
             pieces += self._calls.finish()
         self.call_count += sum(isinstance(piece, ToolCall) for piece in pieces)
-        return pieces
+        return [part for piece in pieces for part in _in_parts(piece)]
 
     def _find_calls(self, pieces: Iterable[Reasoning | str]) -> Iterator[Piece]:
         for piece in pieces:

@@ -234,7 +234,7 @@ def test_whatever_the_grammar_of_a_required_call_allows_is_read_as_valid_calls(s
     grammar, names = compile_turn(turn, tokenizer), set()
     assert turn.needs_special_tokens == ("special" in markers and syntax != "command_r")
     for seed in range(12):
-        calls = turn.parser().push(write_at_random(grammar, tokenizer, seed), last=True)
+        calls = turn.parser().push(write_at_random(grammar, tokenizer, seed), last=True)[2::3]
         assert calls and all(isinstance(call, ToolCall) for call in calls)
         for call in calls:
             names.add(call.name)

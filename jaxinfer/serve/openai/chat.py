@@ -1,19 +1,19 @@
 """POST /v1/chat/completions."""
 
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 
 from jaxinfer.engine.outputs import CompletionOutput, RequestOutput
 from jaxinfer.errors import RequestError
 from jaxinfer.serve.exchange import Exchange
-from jaxinfer.serve.generation import parse, parsed_outputs, start_turn
+from jaxinfer.serve.generation import ChoiceReader, parsed_outputs, start_turn
 from jaxinfer.serve.openai.envelope import Envelope
 from jaxinfer.serve.openai.logprobs import LogprobWriter
 from jaxinfer.serve.openai.requests import ChatRequest
 from jaxinfer.serve.wire import EventStream, Json
 from jaxinfer.text.reasoning import Reasoning
-from jaxinfer.text.tools.syntax import ToolCall
-from jaxinfer.text.turn import Piece, ReplyParser
+from jaxinfer.text.tools.syntax import ToolCall, ToolCallArguments, ToolCallStart
+from jaxinfer.text.turn import Piece
 
 
 async def create_chat_completion(exchange: Exchange, request: ChatRequest) -> Json | EventStream:
@@ -21,63 +21,96 @@ async def create_chat_completion(exchange: Exchange, request: ChatRequest) -> Js
         raise RequestError("prompt_logprobs cannot be streamed in a chat.")
     conversation = request.conversation(request.messages, request.constraint())
     params = await exchange.in_thread(request.params)
-    parsers = await start_turn(exchange, conversation, params, add_special_tokens=request.add_special_tokens)
+    readers = await start_turn(exchange, conversation, params, add_special_tokens=request.add_special_tokens)
 
     envelope = Envelope(exchange, "chatcmpl")
     tokenizer = exchange.service.llm.tokenizer
     scores = LogprobWriter(tokenizer, request.top_logprobs, as_ids=request.return_tokens_as_token_ids)
     if request.stream:
-        return envelope.streamed("chat.completion.chunk", _deltas(exchange, parsers, scores), request.stream_options)
+        deltas = _Deltas(readers, scores)
+        return envelope.streamed("chat.completion.chunk", deltas.of(exchange), request.stream_options, deltas.empty)
     [result] = await exchange.results()
-    return await exchange.in_thread(_whole_reply, envelope, result, parsers, scores)
+    return await exchange.in_thread(_whole_reply, envelope, result, readers, scores)
 
 
-def _whole_reply(envelope: Envelope, result: RequestOutput, parsers: list[ReplyParser], scores: LogprobWriter) -> Json:
+def _whole_reply(envelope: Envelope, result: RequestOutput, readers: list[ChoiceReader], scores: LogprobWriter) -> Json:
     choices = []
-    for choice, parser in zip(result.outputs, parsers, strict=True):
-        fields = _message_fields(parse(choice, parser))
-        message = {"role": "assistant", "content": None if parser.call_count else "", "refusal": None, **fields}
-        choices.append({"message": message, **_choice_fields(choice, parser, scores)})
+    for choice, reader in zip(result.outputs, readers, strict=True):
+        pieces = reader.read_whole(choice)
+        message = {"role": "assistant", "content": None if reader.has_calls else "", "refusal": None, **_texts(pieces)}
+        if calls := [_call(piece.name, piece.arguments_json) for piece in pieces if isinstance(piece, ToolCall)]:
+            message["tool_calls"] = calls
+        choices.append({"message": message, **_choice_fields(choice, reader, scores)})
     reply = envelope.whole("chat.completion", choices)
     if result.prompt_logprobs is not None:
         reply["prompt_logprobs"] = scores.for_prompt(result.prompt_logprobs)
     return reply
 
 
-async def _deltas(exchange: Exchange, parsers: list[ReplyParser], scores: LogprobWriter) -> AsyncGenerator[Json, None]:
-    for index in range(len(parsers)):
-        yield {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-    async for choice, pieces in parsed_outputs(exchange, parsers):
-        parser, delta = parsers[choice.index], _message_fields(pieces)
-        calls = delta.get("tool_calls", [])
-        for index, call in enumerate(calls, parser.call_count - len(calls)):
-            call["index"] = index
-        fields = _choice_fields(choice, parser, scores)
-        if delta or choice.logprobs:
-            yield {"delta": delta, **fields, "finish_reason": None, "stop_reason": None}
-        if choice.finish_reason:  # in a chunk of its own, as some clients read nothing else in that one
-            yield {"delta": {}, **fields, "logprobs": None}
+class _Deltas:
+    """The choices of a stream's chunks."""
+
+    def __init__(self, readers: list[ChoiceReader], scores: LogprobWriter) -> None:
+        self._readers = readers
+        self._scores = scores
+        self._last_call_index = dict.fromkeys(range(len(readers)), -1)  # of each choice that is still open
+
+    async def of(self, exchange: Exchange) -> AsyncGenerator[Json, None]:
+        for index in range(len(self._readers)):
+            yield _open_choice(index, {"role": "assistant", "content": ""})
+        async for choice, pieces in parsed_outputs(exchange, self._readers):
+            delta = _texts(pieces)
+            if calls := self._call_deltas(choice.index, pieces):
+                delta["tool_calls"] = calls
+            fields = _choice_fields(choice, self._readers[choice.index], self._scores)
+            if delta or choice.logprobs:
+                yield {"delta": delta, **fields, "finish_reason": None, "stop_reason": None}
+            if choice.finish_reason:  # in a chunk of its own, as some clients read nothing else in that one
+                del self._last_call_index[choice.index]
+                yield {"delta": {}, **fields, "logprobs": None}
+
+    def empty(self) -> Json | None:
+        return next((_open_choice(index, {}) for index in self._last_call_index), None)
+
+    def _call_deltas(self, choice_index: int, pieces: list[Piece]) -> list[Json]:
+        calls: list[Json] = []
+        for piece in pieces:
+            if isinstance(piece, ToolCallStart):
+                self._last_call_index[choice_index] += 1
+                calls.append({"index": self._last_call_index[choice_index], **_call(piece.name, "")})
+            elif isinstance(piece, ToolCallArguments):
+                calls = calls or [{"index": self._last_call_index[choice_index], "function": {"arguments": ""}}]
+                calls[-1]["function"]["arguments"] += piece.text
+        return calls
 
 
-def _message_fields(pieces: list[Piece]) -> Json:
+def _open_choice(index: int, delta: Json) -> Json:
+    return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+
+
+def _texts(pieces: Sequence[Piece]) -> Json:
+    """Clients are divided over the name of the reasoning, so it has both."""
     reasoning = "".join(piece.text for piece in pieces if isinstance(piece, Reasoning))
-    fields = {
-        "reasoning_content": reasoning,
-        "content": "".join(piece for piece in pieces if isinstance(piece, str)),
-        "tool_calls": [_call(piece) for piece in pieces if isinstance(piece, ToolCall)],
-    }
+    content = "".join(piece for piece in pieces if isinstance(piece, str))
+    fields = {"reasoning": reasoning, "reasoning_content": reasoning, "content": content}
     return {name: value for name, value in fields.items() if value}
 
 
-def _call(call: ToolCall) -> Json:
-    function = {"name": call.name, "arguments": call.arguments_json}
-    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+def _call(name: str, arguments: str) -> Json:
+    return {
+        "id": f"call_{secrets.token_hex(12)}",
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }
 
 
-def _choice_fields(choice: CompletionOutput, parser: ReplyParser, scores: LogprobWriter) -> Json:
+def _choice_fields(choice: CompletionOutput, reader: ChoiceReader, scores: LogprobWriter) -> Json:
+    finish_reason: str | None = choice.finish_reason
+    if finish_reason == "stop":
+        finish_reason = "length" if reader.left_a_call_unfinished else "tool_calls" if reader.has_calls else "stop"
     return {
         "index": choice.index,
         "logprobs": None if choice.logprobs is None else scores.for_chat(choice.token_ids, choice.logprobs),
-        "finish_reason": "tool_calls" if choice.finish_reason == "stop" and parser.call_count else choice.finish_reason,
+        "finish_reason": finish_reason,
         "stop_reason": choice.stop_reason,
     }

@@ -2,11 +2,11 @@
 
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable
 
 from jaxinfer.serve.exchange import Exchange
 from jaxinfer.serve.openai.requests import StreamOptions
-from jaxinfer.serve.wire import EventStream, Json, data_event
+from jaxinfer.serve.wire import KEEP_ALIVE_COMMENT, EventStream, Json, data_event
 
 
 class Envelope:
@@ -21,18 +21,32 @@ class Envelope:
     def whole(self, kind: str, choices: list[Json]) -> Json:
         return {**self._head, "object": kind, "choices": choices, "usage": self._usage_so_far()}
 
-    def streamed(self, kind: str, choices: AsyncIterable[Json], options: StreamOptions) -> EventStream:
+    def streamed(
+        self,
+        kind: str,
+        choices: AsyncIterable[Json],
+        options: StreamOptions,
+        empty_choice: Callable[[], Json | None] = lambda: None,
+    ) -> EventStream:
+        """`empty_choice` adds nothing to the reply, and keeps the stream alive."""
+
+        def chunk(choice: Json) -> bytes:
+            body = {**self._head, "object": kind, "choices": [choice]}
+            if options.include_usage:
+                body["usage"] = self._usage_so_far() if options.continuous_usage_stats else None
+            return data_event(body)
+
         async def events() -> AsyncGenerator[bytes, None]:
             async for choice in choices:
-                chunk = {**self._head, "object": kind, "choices": [choice]}
-                if options.include_usage:
-                    chunk["usage"] = self._usage_so_far() if options.continuous_usage_stats else None
-                yield data_event(chunk)
+                yield chunk(choice)
             if options.include_usage:
                 yield data_event(self.whole(kind, []))
             yield b"data: [DONE]\n\n"
 
-        return EventStream(events())
+        def keep_alive() -> bytes:
+            return KEEP_ALIVE_COMMENT + (chunk(choice) if (choice := empty_choice()) else b"")
+
+        return EventStream(events(), on_silence=keep_alive)
 
     def _usage_so_far(self) -> Json:
         usage = self._usage

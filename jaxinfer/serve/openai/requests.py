@@ -91,7 +91,7 @@ class GenerationRequest(Sampling):
     cache_salt: Any = None
 
     def sampling_params(self, *, default_max_tokens: int | None, logprobs: int | None, **others: Any) -> SamplingParams:
-        _refuse(
+        refuse(
             best_of=self.best_of > max(self.n, 1),
             use_beam_search=self.use_beam_search,
             suffix=self.suffix,
@@ -202,9 +202,21 @@ def _read_tool_choice(choice: Any, parallel: bool) -> ToolChoice:
             return ToolChoice(allowed=choice != "none", required=choice == "required", parallel=parallel)
         case {"function": {"name": str(name)}}:
             return ToolChoice(required=True, names=[name], parallel=False)
-    raise RequestError('tool_choice must be auto, none, required, or {"type": "function", "function": {"name": ...}}.')
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:
+            return ToolChoice.among(list(map(_allowed_name, tools)), required=mode == "required", parallel=parallel)
+    raise RequestError(
+        'tool_choice must be auto, none, required, {"type": "function", "function": {"name": ...}}, or '
+        '{"type": "allowed_tools", "allowed_tools": {"mode": "auto" or "required", "tools": [...]}}.'
+    )
 
 
-def _refuse(**asked: Any) -> None:
+def _allowed_name(tool: Any) -> str:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    raise RequestError('Each of allowed_tools.tools must be {"type": "function", "function": {"name": ...}}.')
+
+
+def refuse(**asked: Any) -> None:
     if name := next((name for name, value in asked.items() if value), None):
         raise RequestError(f"{name} is not supported.")
