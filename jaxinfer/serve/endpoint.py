@@ -13,10 +13,10 @@ from starlette.types import Receive, Scope, Send
 from jaxinfer.errors import EngineError, JaxinferError
 from jaxinfer.serve import limits
 from jaxinfer.serve.body import Shape, parse_body, read_body
-from jaxinfer.serve.errors import as_http_error, error_body, error_response, speaks_anthropic
+from jaxinfer.serve.errors import as_http_error, error_body, error_response
 from jaxinfer.serve.exchange import Exchange
 from jaxinfer.serve.service import Service
-from jaxinfer.serve.wire import EventStream, Json, data_event, json_response, named_event
+from jaxinfer.serve.wire import EventStream, Json, json_response
 
 logger = logging.getLogger(__name__)
 
@@ -74,12 +74,14 @@ class _Reply:
     def __init__(self, request: Request, send: Send) -> None:
         self.request = request
         self.send = send
-        self._last_event_time: float | None = None
+        self._stream: EventStream | None = None
+        self._last_event_time = 0.0
+        self._sending = asyncio.Lock()  # Events may be numbered, and must leave in the order that they were made.
 
     async def stream(self, stream: EventStream) -> None:
         await self.send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._last_event_time = time.monotonic()
-        keeping_alive = asyncio.create_task(self._keep_alive(stream.keep_alive))
+        self._stream, self._last_event_time = stream, time.monotonic()
+        keeping_alive = asyncio.create_task(self._keep_alive(stream))
         try:
             # `send` waits for a slow reader, and meanwhile the engine merges that request's outputs into one.
             async with contextlib.aclosing(stream.events) as events:
@@ -91,22 +93,24 @@ class _Reply:
 
     async def fail(self, cause: Exception) -> None:
         error, scope = as_http_error(cause), self.request.scope
-        if self._last_event_time is None:
+        if self._stream is None:
             await error_response(error, scope["path"])(scope, self.request.receive, self.send)
             return
         scope["late_status"] = error.status
-        event = named_event if speaks_anthropic(scope["path"]) else data_event
-        await self.send({"type": "http.response.body", "body": event(error_body(error, scope["path"]))})
+        event = self._stream.on_failure(error_body(error, scope["path"]))
+        await self.send({"type": "http.response.body", "body": event})
 
     async def _send_event(self, event: bytes) -> None:
-        await self.send({"type": "http.response.body", "body": event, "more_body": True})
+        async with self._sending:
+            await self.send({"type": "http.response.body", "body": event, "more_body": True})
         self._last_event_time = time.monotonic()
 
-    async def _keep_alive(self, event: bytes) -> None:
-        while (last := self._last_event_time) is not None:
+    async def _keep_alive(self, stream: EventStream) -> None:
+        while True:
+            last = self._last_event_time
             await asyncio.sleep(last + limits.KEEP_ALIVE_SECONDS - time.monotonic())
             if self._last_event_time == last:
-                await self._send_event(event)
+                await self._send_event(stream.on_silence())
 
 
 async def _until(interruption: Awaitable[Any], work: Awaitable[None], error: Callable[[], Exception]) -> None:
