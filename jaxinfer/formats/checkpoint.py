@@ -1,11 +1,16 @@
 """What every reader gives: a config, a tokenizer, and tensors that are described now and read later."""
 
+import hashlib
+import json
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
+from jaxinfer.formats.changes import Stamp
+from jaxinfer.formats.files import ModelFile
 from jaxinfer.quant.encoding import Encoding
 from jaxinfer.quant.tensor import QuantizedTensor
 from jaxinfer.text.tokenizer import Tokenizer
@@ -55,6 +60,19 @@ class Checkpoint:
     fetch: Callable[[], None] = lambda: None
     """Downloads what is not on disk yet, after checking for space. Call it before reading a tensor."""
     download_bytes: int = 0
-    fingerprint: str = ""
-    """Changes whenever the bytes that `read_rows` gives could change. It keys the cache of packed weights."""
+    files: tuple[ModelFile, ...] = ()
+    """Those that the tensors are read from."""
+    transforms: tuple[str, ...] = ()
+    """What is done to the files' weights as they are read."""
     notes: tuple[str, ...] = field(default=())
+
+    @property
+    def stamps(self) -> dict[str, Stamp | None]:
+        """By path, as the files were when the checkpoint was opened or fetched."""
+        return {os.path.abspath(file.path): file.stamp for file in self.files}
+
+    @property
+    def fingerprint(self) -> str:
+        """Keys caches, since it changes whenever the config or the tensors' bytes could. Take it after `fetch`."""
+        described = self.stamps, self.config, self.transforms
+        return hashlib.sha256(json.dumps(described, default=repr).encode()).hexdigest()[:32]

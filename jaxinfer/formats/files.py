@@ -1,11 +1,12 @@
 """A model's files, on disk or still on the hub, behind one way of reading them."""
 
-import hashlib
 import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from io import FileIO
 from pathlib import Path
 from typing import Protocol
 
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxinfer.errors import CheckpointError
+from jaxinfer.formats.changes import Stamp, Watch
 
 LFS_POINTER_START = b"version https://git-lfs"
 MAX_LFS_POINTER_BYTES = 1024
@@ -29,7 +31,10 @@ class Remote(Protocol):
 
 @dataclass(frozen=True)
 class ModelFile:
-    """Every read opens the file anew: threads share nothing, and no number of shards exhausts the descriptors."""
+    """Every read opens the file anew: threads share nothing, and no number of shards exhausts the descriptors.
+
+    A read gives the bytes that the file had when it was listed, or an error. See `KeptFiles` for reads after loading.
+    """
 
     name: str
     """Within the model's folder or repository, with forward slashes."""
@@ -37,10 +42,23 @@ class ModelFile:
     path: Path
     """Where it is, or will be once fetched."""
     remote: Remote | None = None
+    watch: Watch = field(default_factory=Watch, compare=False, repr=False)
+
+    @classmethod
+    def at(cls, name: str, path: Path) -> "ModelFile":
+        status = path.stat()
+        return cls(name, status.st_size, path, watch=Watch(status))
+
+    @property
+    def stamp(self) -> Stamp | None:
+        """Of the file as it was first seen. None until it is fetched."""
+        if self.watch.first is None and self.path.exists():
+            self.watch.is_unchanged(self.path, self.path.stat())
+        return self.watch.first and Stamp.of(self.watch.first)
 
     @property
     def on_disk(self) -> bool:
-        return self.remote is None or self.path.exists()
+        return self.remote is None or self.stamp is not None
 
     def read(self, offset: int, count: int) -> bytes:
         """Exactly `count` bytes. Before the file is fetched, each call is a request to the hub."""
@@ -96,14 +114,26 @@ class ModelFile:
 
     @contextmanager
     def _opened(self) -> Iterator[int]:
+        kept = _kept.get()
         try:
-            with open(self.path, "rb", buffering=0) as stream:
+            with nullcontext(kept.open(self)) if kept else open(self.path, "rb", buffering=0) as stream:
                 yield stream.fileno()
+                # A write changes the file's times before its bytes, so looking afterwards covers the whole read.
+                status = os.fstat(stream.fileno())
+        except FileNotFoundError as error:
+            raise self._changed("moved or deleted") from error
         except OSError as error:
             raise CheckpointError(f"Cannot read {self.path}: {error.strerror}.") from error
+        if not self.watch.is_unchanged(self.path, status):
+            raise self._changed("replaced or modified")
 
     def _shrunk(self) -> CheckpointError:
-        return CheckpointError(f"{self.path} has shrunk since it was opened. Is it being replaced?")
+        return self._changed("cut short")
+
+    def _changed(self, how: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.path} was {how} while it was in use. Load the model again once its files have stopped changing."
+        )
 
     def _check_range(self, offset: int, count: int) -> None:
         if offset < 0 or count < 0 or offset + count > self.size:
@@ -111,6 +141,34 @@ class ModelFile:
                 f"{self.name} has {self.size:,} bytes, but bytes {offset:,} to {offset + count:,} are needed. "
                 "It is cut short or damaged; download it again."
             )
+
+
+class KeptFiles:
+    """Keeps files open between reads, so that they can be renamed over, moved or deleted meanwhile."""
+
+    def __init__(self) -> None:
+        self._streams: dict[Path, FileIO] = {}
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Applies to whichever files this thread reads within the block, since only a tensor's reader knows its own."""
+        token = _kept.set(self)
+        try:
+            yield
+        finally:
+            _kept.reset(token)
+
+    def open(self, file: ModelFile) -> FileIO:
+        if file.path not in self._streams:
+            self._streams[file.path] = FileIO(file.path)
+        return self._streams[file.path]
+
+    def close(self) -> None:
+        while self._streams:
+            self._streams.popitem()[1].close()
+
+
+_kept: ContextVar[KeptFiles | None] = ContextVar("kept", default=None)
 
 
 @dataclass(frozen=True)
@@ -139,7 +197,7 @@ def _walk(path: Path, prefix: str, depth: int) -> Iterable[ModelFile]:
         if entry.name.startswith("."):
             continue
         if entry.is_file():
-            yield ModelFile(prefix + entry.name, entry.stat().st_size, Path(entry.path))
+            yield ModelFile.at(prefix + entry.name, Path(entry.path))
         elif depth and entry.is_dir() and os.access(entry.path, os.R_OK | os.X_OK):
             yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", depth - 1)
 
@@ -153,15 +211,3 @@ def fetch_files(files: Iterable[ModelFile]) -> None:
 
 def bytes_to_download(files: Iterable[ModelFile]) -> int:
     return sum(file.size for file in files if not file.on_disk)
-
-
-def fingerprint_files(files: Iterable[ModelFile], *settings: object) -> str:
-    """Changes with the files, and with the settings that decide how they are read."""
-    identities = [_identity(file) for file in files]
-    return hashlib.sha256(repr((identities, settings)).encode()).hexdigest()[:32]
-
-
-def _identity(file: ModelFile) -> tuple[str, int, int]:
-    # A snapshot's path holds its commit, so a hub file has the same identity before and after its download.
-    in_snapshot = file.remote or ("snapshots" in file.path.parts and file.path.is_symlink())
-    return str(file.path.absolute()), file.size, 0 if in_snapshot else file.path.stat().st_mtime_ns

@@ -86,7 +86,7 @@ def _on_disk(path: Path, name: str, revision: str | None) -> Location:
             raise CheckpointError(f"{name} is neither a folder nor a regular file.")
         # Links are not followed: in the cache, a file's siblings are beside its link, not beside its blob.
         folder = list_folder(path.parent, name)
-        chosen = ModelFile(path.name, path.stat().st_size, path)
+        chosen = ModelFile.at(path.name, path)
         return Location(replace(folder, files={**folder.files, chosen.name: chosen}), chosen.name)
     if hub_cache.is_repository_folder(path):
         path = _choose_snapshot(path, revision)

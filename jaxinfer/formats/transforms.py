@@ -71,8 +71,8 @@ def quantized(checkpoint: Checkpoint, quantization: str) -> Checkpoint:
             tensors[name] = replace(
                 tensor, encoding=encoding, read_rows=partial(_quantize_rows, name, tensor, encoding)
             )
-    fingerprint = f"{checkpoint.fingerprint}-{quantization}-{QUANTIZERS_VERSION}"
-    return replace(checkpoint, tensors=tensors, quantization=quantization, fingerprint=fingerprint)
+    transforms = (*checkpoint.transforms, f"{quantization}-{QUANTIZERS_VERSION}")
+    return replace(checkpoint, tensors=tensors, quantization=quantization, transforms=transforms)
 
 
 def with_dummy_weights(checkpoint: Checkpoint, seed: int) -> Checkpoint:
@@ -91,7 +91,7 @@ def with_dummy_weights(checkpoint: Checkpoint, seed: int) -> Checkpoint:
         missing_weights=None,
         fetch=lambda: None,
         download_bytes=0,
-        fingerprint=f"{checkpoint.fingerprint}-dummy-{seed}",
+        transforms=(*checkpoint.transforms, f"dummy-{seed}"),
         notes=(*checkpoint.notes, "The weights are random (--load-format dummy), so the output means nothing."),
     )
 

@@ -13,7 +13,7 @@ from jaxinfer.formats.checkpoint import Checkpoint, StoredTensor
 from jaxinfer.formats.configs import normalize_configs
 from jaxinfer.formats.converted.manifest import MANIFEST_FILE, VALUES, Entry, parse_manifest
 from jaxinfer.formats.converted.orbax_files import Leaf, leaves_of
-from jaxinfer.formats.files import ModelFile, fingerprint_files
+from jaxinfer.formats.files import ModelFile
 from jaxinfer.formats.json_files import read_json
 from jaxinfer.quant.encoding import TILE_OUTPUTS, UNTILED_ARRAYS, Encoding, ceil_div
 from jaxinfer.quant.pack import FLOAT_DTYPES, pack_dense
@@ -30,9 +30,10 @@ def open_converted(path: str | os.PathLike[str]) -> Checkpoint:
     manifest_file = _file(root, MANIFEST_FILE)
     manifest = parse_manifest(read_json(manifest_file), manifest_file.path)
     config, generation_config = normalize_configs(str(path), manifest.config, manifest.generation_config)
-    tensors, problems = {}, []
+    tensors, problems, files = {}, [], [manifest_file]
     for name, entry in manifest.tensors.items():
         arrays = {array: (leaf, _file(root, leaf.file_name)) for array, leaf in leaves_of(name, entry).items()}
+        files += [file for _, file in arrays.values()]
         problems += [_describe_size(leaf, file) for leaf, file in arrays.values() if file.size != leaf.file_bytes]
         stored_bytes = sum(spec.nbytes for spec in entry.array_specs().values())
         for expert, tensor_name in enumerate(entry.tensor_names(name)):
@@ -46,6 +47,7 @@ def open_converted(path: str | os.PathLike[str]) -> Checkpoint:
                 reader.read_values,
                 entry.stored_inputs,
             )
+    manifest_file.read(0, 1)  # Fails if another folder has taken this one's name since the manifest was read.
     return Checkpoint(
         name=str(path),
         config=config,
@@ -54,7 +56,7 @@ def open_converted(path: str | os.PathLike[str]) -> Checkpoint:
         load_tokenizer=partial(read_tokenizer, root),
         quantization=manifest.quantization,
         missing_weights=_summarize(problems) if problems else None,
-        fingerprint=fingerprint_files([manifest_file]),
+        files=tuple(files),
     )
 
 
@@ -108,7 +110,7 @@ def _file(root: Path, name: str) -> ModelFile:
     """An absent file is an empty one."""
     path = root / name
     try:
-        return ModelFile(name, path.stat().st_size, path)
+        return ModelFile.at(name, path)
     except FileNotFoundError:
         return ModelFile(name, 0, path)
     except OSError as error:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from jaxinfer.formats.checkpoint import Checkpoint
-from jaxinfer.formats.files import ModelFile, bytes_to_download, fetch_files, fingerprint_files
+from jaxinfer.formats.files import ModelFile, bytes_to_download, fetch_files
 from jaxinfer.formats.gguf.config import translate_generation_config
 from jaxinfer.formats.gguf.dialect import GgufDialect, canonical_tensors, find_dialect
 from jaxinfer.formats.gguf.parts import choose_model, read_first_header, read_headers
@@ -38,7 +38,7 @@ def open_gguf(
         missing_weights=describe_missing_bytes(list(tensors.values())),
         fetch=partial(fetch_files, parts),
         download_bytes=bytes_to_download(parts),
-        fingerprint=fingerprint_files(parts),
+        files=tuple(parts),
     )
 
 

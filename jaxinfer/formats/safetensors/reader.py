@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from jaxinfer.formats.checkpoint import Checkpoint, StoredTensor
 from jaxinfer.formats.configs import normalize_configs, read_config, read_generation_config
-from jaxinfer.formats.files import Folder, ModelFile, bytes_to_download, fetch_files, fingerprint_files
+from jaxinfer.formats.files import Folder, ModelFile, bytes_to_download, fetch_files
 from jaxinfer.formats.safetensors.dense import describe_dense
 from jaxinfer.formats.safetensors.header import Header, read_header
 from jaxinfer.formats.safetensors.names import SafetensorsNames, by_canonical_name
@@ -19,8 +19,7 @@ LISTED_NAMES = 4
 
 def open_safetensors(folder: Folder, names: Mapping[str, SafetensorsNames], chosen: str | None = None) -> Checkpoint:
     """`names` are by `model_type`. A model of any other type opens with the usual names."""
-    saved_config = read_config(folder)
-    config, generation_config = normalize_configs(folder.name, saved_config, read_generation_config(folder))
+    config, generation_config = normalize_configs(folder.name, read_config(folder), read_generation_config(folder))
     shards = find_shards(folder, chosen)
     headers = _read_headers(shards.files)
     scheme = find_scheme(config, (array.name for header in headers for array in header.arrays))
@@ -47,7 +46,7 @@ def open_safetensors(folder: Folder, names: Mapping[str, SafetensorsNames], chos
         missing_weights=missing_weights,
         fetch=lambda: fetch_files(needed),
         download_bytes=bytes_to_download(needed),
-        fingerprint=fingerprint_files(shards.files, saved_config),
+        files=tuple(shards.files),
         notes=shards.notes + (scheme.notes if scheme else ()),
     )
 
