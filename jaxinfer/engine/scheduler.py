@@ -9,14 +9,14 @@ published only once it has arrived, since a key is a hash of tokens.
 """
 
 from array import array
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Generic, TypeVar
 
 from jaxinfer.engine.pools import PagePool, PageTable
 from jaxinfer.engine.slots import SlotPool, Slots
+from jaxinfer.engine.waiting import WaitingLine
 from jaxinfer.models.chunk import pending_token
 from jaxinfer.quant.encoding import PAGE_TOKENS
 from jaxinfer.runtime.step import Chunk, PageMove
@@ -33,6 +33,8 @@ class TokenSequence:
         self.max_length = max_length
         self.cache_salt = cache_salt
         """Only sequences with the same salt share pages. Salted pages are not kept once their sequences end."""
+        self.caller: Hashable = object()
+        """The sequences of one caller have one share of the batch between them."""
         self.computed = 0
         """Tokens whose keys and values are in the cache, or will be once the steps in flight have run."""
         self.steps_in_flight = 0
@@ -109,7 +111,7 @@ class Scheduler(Generic[S]):
         self.pools, self.slot_pool = pools, slot_pool
         self._all_pools: list[PagePool | SlotPool] = [*pools, slot_pool] if slot_pool else list(pools)
         self.token_budget = token_budget
-        self.waiting: OrderedDict[S, None] = OrderedDict()
+        self.waiting = WaitingLine[S]()
         self.running: dict[S, None] = {}
         """Oldest first."""
         self.preemptions = 0
@@ -118,10 +120,10 @@ class Scheduler(Generic[S]):
         self._short_of_pages = False
 
     def add(self, sequence: S) -> None:
-        self.waiting[sequence] = None
+        self.waiting.add(sequence)
 
     def remove(self, sequence: S) -> None:
-        self.waiting.pop(sequence, None)
+        self.waiting.discard(sequence)
         if sequence in self.running:
             self._release(sequence, keep=not sequence.cache_salt)
 
@@ -135,19 +137,21 @@ class Scheduler(Generic[S]):
         for sequence in self.running if self.slot_pool else ():
             if self.slot_pool and sequence.slots:
                 self.slot_pool.renew(sequence.slots)
+        leaving = self._even_out_shares()
+        ready = [each for each in self.running if each is not leaving]
 
         # A pipeline is kept full by giving each of its steps a share of the decodes.
         share = -(-len(self.running) // self._pipeline_depth)
-        decoding = [each for each in self.running if each.length - each.computed == 1][:share]
+        decoding = [each for each in ready if each.length - each.computed == 1][:share]
         spans, spent = [], 0
         for sequence in decoding:
-            # The newest sequence can give up its pages only once it has no step in flight.
-            if self._short_of_pages and sequence.steps_in_flight and sequence is next(reversed(self.running)):
-                break
+            # A sequence can give up its pages only once it has no step in flight.
+            if self._short_of_pages and sequence.steps_in_flight and sequence is self._first_to_yield():
+                continue
             if span := self._advance(sequence, 1, self.token_budget - spent):
                 spans.append(span)
                 spent += span.replayed + 1
-        readers = [each for each in self.running if each.length - each.computed > 1]
+        readers = [each for each in ready if each in self.running and each.length - each.computed > 1]
         if readers or self._may_start_beside(readers):
             budget = min(self.token_budget, pace(spans)) if pace else self.token_budget
             spans += self._read_prompts(readers, budget - spent)
@@ -206,6 +210,17 @@ class Scheduler(Generic[S]):
         for pool in self._all_pools:
             pool.forget_prefixes()
 
+    def _even_out_shares(self) -> S | None:
+        """Preempts what a caller has beyond its share. One with a step in flight is returned, to sit this one out."""
+        while self.waiting.is_unfair and not self._has_room(self.waiting.first()):
+            if (sequence := self._first_to_yield()).steps_in_flight:
+                return sequence
+            self._preempt(sequence)
+        return None
+
+    def _first_to_yield(self) -> S:
+        return self.waiting.first_to_yield(self.running)
+
     def _read_prompts(self, readers: list[S], budget: int) -> list[Span[S]]:
         """In order of arrival, except that a much shorter prompt may share the budget with those being read."""
         spans = []
@@ -215,12 +230,11 @@ class Scheduler(Generic[S]):
                 spans.append(span)
                 budget -= span.tokens
 
-        # Newcomers leave a page for each sequence that may soon need one, or they would only be preempted.
-        spare_pages = sum(each.max_length - len(each.token_ids) > PAGE_TOKENS for each in self.running)
+        spare_pages = self._spare_pages()
         while (
             budget > 0
             and self._may_start_beside(readers)
-            and self._admit(sequence := next(iter(self.waiting)), spare_pages)
+            and self._admit(sequence := self.waiting.first(), spare_pages)
         ):
             readers.append(sequence)
             if span := self._advance(sequence, budget, budget):
@@ -231,24 +245,39 @@ class Scheduler(Generic[S]):
     def _may_start_beside(self, readers: list[S]) -> bool:
         if not self.waiting or self._short_of_pages or len(self.running) >= self._max_running:
             return False
-        length = len(next(iter(self.waiting)).token_ids)
+        length = len(self.waiting.first().token_ids)
         return all(reader.lag == 0 or reader.lag >= 2 * length for reader in readers)
+
+    def _spare_pages(self) -> int:
+        """Newcomers leave a page for each sequence that may soon need one, or they would only be preempted."""
+        return sum(each.max_length - len(each.token_ids) > PAGE_TOKENS for each in self.running)
+
+    def _has_room(self, sequence: S) -> bool:
+        if len(self.running) >= self._max_running:
+            return False
+        keys = sequence.page_keys(sequence.reusable_tokens)
+        reused = keys[: max(set.intersection(*(pool.reusable_lengths(keys) for pool in self._all_pools)))]
+        return self._fits(reused, len(sequence.token_ids), self._spare_pages())
+
+    def _fits(self, reused: Sequence[bytes], length: int, spare_pages: int) -> bool:
+        has_pages = all(pool.can_admit(reused, length, self.token_budget, spare_pages) for pool in self.pools)
+        return has_pages and (self.slot_pool is None or self.slot_pool.can_admit(reused))
 
     def _admit(self, sequence: S, spare_pages: int) -> bool:
         keys, length = sequence.page_keys(sequence.reusable_tokens), len(sequence.token_ids)
         lengths = [pool.reusable_lengths(keys) for pool in self._all_pools]
         reused = keys[: max(set.intersection(*lengths))]
-        if not all(pool.can_admit(reused, length, self.token_budget, spare_pages) for pool in self.pools):
+        if not self._fits(reused, length, spare_pages):
             return False
         if self.slot_pool:
-            if not self.slot_pool.can_admit(reused) or self._is_snapshot_coming(keys[len(reused) :]):
+            if self._is_snapshot_coming(keys[len(reused) :]):
                 return False
             # Where the pages go further than the snapshot, this prompt parts from an earlier one, and so may others.
             parting = max(set.intersection(*lengths[:-1])) * PAGE_TOKENS if self.pools else 0
             own_keys, shared = sequence.page_keys(length - 1), (parting, sequence.opening_tokens)
             sequence.slots = self.slot_pool.admit(own_keys, len(reused), sequence.prompt_tokens, shared)
 
-        del self.waiting[sequence]
+        self.waiting.note_start(sequence)
         self.running[sequence] = None
         sequence.page_tables = [pool.admit(reused, length) for pool in self.pools]
         sequence.computed, sequence.published_pages = len(reused) * PAGE_TOKENS, len(reused)
@@ -283,15 +312,14 @@ class Scheduler(Generic[S]):
         return Span(sequence, start, stop, replayed)
 
     def _preempt_for(self, sequence: S, tokens: int) -> bool:
-        """As `make_room`, but preempts the newest sequences if it needs their pages."""
+        """As `make_room`, but preempts others, or the sequence itself, if it needs their pages."""
         while sequence in self.running:
             if self.make_room(sequence, tokens):
                 return True
             self._short_of_pages = True
-            newest = next(reversed(self.running))
-            if newest.steps_in_flight:
+            if (yielding := self._first_to_yield()).steps_in_flight:
                 break
-            self._preempt(newest)
+            self._preempt(yielding)
         return False
 
     def _publish(self, sequence: S) -> None:
@@ -306,12 +334,12 @@ class Scheduler(Generic[S]):
     def _preempt(self, sequence: S) -> None:
         self._release(sequence, keep=True)
         sequence.computed = 0
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        self.waiting.add(sequence, in_front=True)
         self.preemptions += 1
 
     def _release(self, sequence: S, *, keep: bool) -> None:
         del self.running[sequence]
+        self.waiting.note_stop(sequence)
         for pool, table in zip(self.pools, sequence.page_tables, strict=True):
             pool.release(table, keep=keep)
         if self.slot_pool and sequence.slots:
