@@ -123,6 +123,10 @@ def _read_context(value: Any) -> int | None:
     return None if str(value).strip().lower() in ("auto", "-1") else units.read_tokens(value)
 
 
+def _read_size_or_none(value: Any) -> int | None:
+    return None if str(value).strip() == "0" else units.read_size(value)
+
+
 @dataclass(frozen=True)
 class EngineOptions(Options):
     """Already parsed: sizes are in bytes, except the two in GiB that say so. None leaves a choice to the planner."""
@@ -264,6 +268,12 @@ class EngineOptions(Options):
     enable_prefix_caching: bool = switch(
         True, "Reuse the cache of a prompt's start that was seen before. `--no-enable-prefix-caching` turns it off."
     )
+    prompt_cache_disk: int | None = option(
+        None,
+        _read_size_or_none,
+        "SIZE",
+        "Keep up to this much of the prefix cache in the cache folder, so that it outlives the process. Off by default.",
+    )
     enable_chunked_prefill: bool = switch(True, "Accepted for vLLM's sake: long prompts are always read in chunks.")
     enable_auto_tool_choice: bool = switch(
         True, "Accepted for vLLM's sake: a model that has tools may always call one."
@@ -283,6 +293,12 @@ class EngineOptions(Options):
     def __post_init__(self) -> None:
         if self.node_rank >= self.nnodes:
             raise UsageError(f"--node-rank {self.node_rank} must be below --nnodes, which is {self.nnodes}.")
+        if self.prompt_cache_disk and not self.enable_prefix_caching:
+            raise UsageError(
+                "--prompt-cache-disk keeps the prefix cache, which --no-enable-prefix-caching turns off. Drop one."
+            )
+        if self.prompt_cache_disk and self.nnodes > 1:
+            raise UsageError("--prompt-cache-disk works on one host only. Drop it, or --nnodes.")
         if not self.enable_chunked_prefill:
             raise UsageError(
                 "Chunked prefill cannot be turned off: it bounds a step's memory. "
