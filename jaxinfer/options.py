@@ -208,6 +208,12 @@ class EngineOptions(Options):
         "SIZE",
         "A cap on the process's peak resident memory. Default: what is available, within the cgroup's limit.",
     )
+    request_memory: int | None = option(
+        None,
+        units.read_size,
+        "SIZE",
+        "Host memory for the server's open requests and stored responses. Default: planned.",
+    )
     cpu_offload_gb: float | None = option(
         None,
         units.read_gibibytes,
@@ -272,7 +278,7 @@ class EngineOptions(Options):
         None,
         _read_size_or_none,
         "SIZE",
-        "Keep up to this much of the prefix cache in the cache folder, so that it outlives the process. Off by default.",
+        "Keep up to this much of the prefix cache in the cache folder, across restarts. Off by default.",
     )
     enable_chunked_prefill: bool = switch(True, "Accepted for vLLM's sake: long prompts are always read in chunks.")
     enable_auto_tool_choice: bool = switch(

@@ -33,6 +33,8 @@ def prompt_cache_notes(layout: "Layout") -> Iterator[str]:
         costs = [f"{format_bytes(page_bytes * 1000 // PAGE_TOKENS)} per 1000 tokens"] * bool(page_bytes)
         costs += [f"{format_bytes(snapshot_bytes)} per snapshot"] * bool(snapshot_bytes)
         yield f"Prompts are kept in up to {format_bytes(size_bytes)} of disk, at {' and '.join(costs)}."
+        if size_bytes > (free_bytes := layout.usage.disk_budget_bytes - layout.usage.disk_bytes):
+            yield f"The disk has {format_bytes(free_bytes)} free for more prompts. Writing stops if it fills up."
 
 
 def prompt_cache_warnings(layout: "Layout") -> Iterator[str]:
@@ -40,11 +42,6 @@ def prompt_cache_warnings(layout: "Layout") -> Iterator[str]:
         return
     if size_bytes <= (least_bytes := sum(_entry_sizes(layout))):
         yield f"--prompt-cache-disk holds no prompt, since the shortest takes {format_bytes(least_bytes)}. Raise it."
-    if size_bytes > (free_bytes := layout.usage.disk_budget_bytes - layout.usage.disk_bytes) >= 0:
-        yield (
-            f"--prompt-cache-disk is {format_bytes(size_bytes)}, and the disk has {format_bytes(free_bytes)} free. "
-            "No more prompts are written once it is full."
-        )
 
 
 def _entry_sizes(layout: "Layout") -> tuple[int, int]:
