@@ -28,7 +28,6 @@ def named_event(body: Json) -> bytes:
 
 class EventStream(NamedTuple):
     events: AsyncGenerator[bytes, None]
-    keep_alive: bytes = b": keep-alive\n\n"
     on_silence: Callable[[], bytes] = lambda: KEEP_ALIVE_COMMENT
     """Makes a keep-alive. Agents time the gaps between the events that they parse, and a comment is not one."""
     on_failure: Callable[[Json], bytes] = data_event

@@ -32,7 +32,11 @@ PLAN = {
 class ScriptedLLM:
     model_name = "scripted"
     max_model_len = 4096
-    plan = SimpleNamespace(to_json=lambda: PLAN, context_flags=lambda tokens: None)
+    plan = SimpleNamespace(
+        to_json=lambda: PLAN,
+        context_flags=lambda tokens: None,
+        layout=SimpleNamespace(request_bytes=256 << 20, template_workers=3),
+    )
 
     def __init__(self, tokenizer=None):
         self.tokenizer = tokenizer or byte_tokenizer()
@@ -65,6 +69,8 @@ class ScriptedLLM:
 
 
 class ScriptedStream:
+    unread_entries = 0
+
     def __init__(self, llm, prompt_token_ids, params, script):
         self.prompt_token_ids = prompt_token_ids
         self.params = params

@@ -41,7 +41,7 @@ async def create_message(exchange: Exchange, request: MessagesRequest) -> Json |
     }
     if request.stream:
         ping = named_event({"type": "ping"})
-        return EventStream(_events(exchange, reader, message), ping, lambda: ping, named_event)
+        return EventStream(_events(exchange, reader, message), lambda: ping, named_event)
     [result] = await exchange.results()
     [choice] = result.outputs
     content = [_block(piece) for piece in await exchange.in_thread(reader.read_whole, choice)]
