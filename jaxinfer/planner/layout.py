@@ -11,6 +11,7 @@ from jaxinfer.ops.contract import BackendName
 from jaxinfer.planner.devices import Groups
 from jaxinfer.planner.memory import Allocation, Place, Usage, add_up, list_allocations
 from jaxinfer.planner.problem import Problem
+from jaxinfer.planner.prompt_cache import transit_entries
 from jaxinfer.quant.encoding import PAGE_TOKENS, FloatType, ceil_div
 from jaxinfer.quant.kv import CacheType
 
@@ -135,7 +136,12 @@ class Layout:
         return min(full_pages, least_pages + full_pages - context_pages, self.max_num_seqs * window_pages + step_pages)
 
     def swap_entries(self, pool: Pool) -> int:
-        return self.swap_snapshots if pool.per_sequence else self.swap_tokens // PAGE_TOKENS
+        kept = self.swap_snapshots if pool.per_sequence else self.swap_tokens // PAGE_TOKENS
+        return kept + self.transit_entries(pool)
+
+    def transit_entries(self, pool: Pool) -> int:
+        """Those of its swap entries that lead to the disk. A draft model's cache is not kept there."""
+        return 0 if self.model is self.problem.draft else transit_entries(self.problem, pool)
 
     @property
     def page_counts(self) -> tuple[int, ...]:

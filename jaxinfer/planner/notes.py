@@ -8,6 +8,7 @@ from jaxinfer.options import EngineOptions
 from jaxinfer.planner.advice import Suggestion
 from jaxinfer.planner.layout import Layout
 from jaxinfer.planner.memory import DeviceUsage
+from jaxinfer.planner.prompt_cache import prompt_cache_notes, prompt_cache_warnings
 from jaxinfer.planner.search import wanted_context
 from jaxinfer.quant.encoding import PAGE_TOKENS
 from jaxinfer.units import format_bytes
@@ -31,6 +32,7 @@ def warnings_for(layout: Layout) -> Iterator[str]:
             yield f"Using {problem.backend}."
         elif layout.slow_bytes:
             yield "This install has no native CPU kernels, so offloaded weights cross to the GPU for every token."
+    yield from prompt_cache_warnings(layout)
     if options.trust_remote_code:
         yield "--trust-remote-code changes nothing: no checkpoint's code is ever run."
 
@@ -65,6 +67,7 @@ def notes_for(asked: EngineOptions, layout: Layout, suggestions: Sequence[Sugges
     if layout.model.holds_mtp and not asked.speculative_config:
         yield """The checkpoint's MTP head is not loaded. --speculative-config '{"method": "mtp"}' guesses with it."""
     yield from _state_notes(layout)
+    yield from prompt_cache_notes(layout)
     if usage.host.weights_bytes:
         yield f"{format_bytes(usage.host.weights_bytes)} of weights are on the host: {_parts_in(layout, 'host')}."
     if usage.checkpoint_bytes and not usage.disk_bytes:
@@ -126,7 +129,7 @@ def _state_notes(layout: Layout) -> Iterator[str]:
         f"Recurrent state takes {format_bytes(slot_bytes)} per sequence or snapshot{worth}. There is room for "
         f"{layout.max_num_seqs} running (--max-num-seqs) beside {layout.snapshots} snapshots{swapped}."
     )
-    if not layout.snapshots and not layout.problem.job:
+    if not layout.snapshots and (not layout.problem.job or layout.problem.options.prompt_cache_disk):
         yield "With no room for a snapshot, every prompt is read from its start."
 
 

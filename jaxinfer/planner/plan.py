@@ -103,7 +103,11 @@ class Plan:
             "one_budget": layout.problem.has_one_budget,
             "devices": [_device_json(usage) for usage in self.usage.devices],
             "host": asdict(self.usage.host),
-            "disk": {"weights_bytes": self.usage.disk_bytes, "checkpoint_bytes": self.usage.checkpoint_bytes},
+            "disk": {
+                "weights_bytes": self.usage.disk_bytes,
+                "checkpoint_bytes": self.usage.checkpoint_bytes,
+                "prompt_cache_bytes": layout.problem.options.prompt_cache_disk or 0,
+            },
             "estimated_tokens_per_second": self.tokens_per_second and float(f"{self.tokens_per_second:.2g}"),
             "warnings": list(self.warnings),
             "notes": [*filter(None, [self.shortfall]), *self.warnings, *self.notes],

@@ -165,7 +165,7 @@ def _with_slots(layout: Layout, room_bytes: float) -> Layout:
     slots -= slots % max(1, power_of_two_above(slots + 1) // _SIZES_PER_DOUBLING)
     sequences = layout.max_num_seqs if problem.options.max_num_seqs else min(layout.max_num_seqs, max(1, slots // 2))
     is_one_prompt = problem.job is not None and len(problem.job.prompt_tokens) == problem.job.sequences == 1
-    if is_one_prompt or not room_bytes:
+    if (is_one_prompt and not problem.options.prompt_cache_disk) or not room_bytes:
         return replace(layout, max_num_seqs=sequences, snapshots=0)
     most = _SNAPSHOTS_PER_SEQUENCE * sequences + _SNAPSHOTS_AT_REST
     return replace(layout, max_num_seqs=sequences, snapshots=min(max(slots - sequences, _LEAST_SNAPSHOTS), most))

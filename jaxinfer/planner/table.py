@@ -50,7 +50,9 @@ def _rows(plan: Mapping[str, Any]) -> list[Sequence[str]]:
     host_name = "Host, with its devices" if rows and host["devices_bytes"] else host_name
     rows.append(_row(host_name, host_sizes, host["budget_bytes"]))
     if on_disk := sum(plan["disk"].values()):
-        rows.append(("Disk", format_bytes(on_disk), "", "", "", format_bytes(on_disk), "", ""))
+        prompt_bytes = plan["disk"]["prompt_cache_bytes"]
+        figures = [format_bytes(size) if size else "" for size in (on_disk - prompt_bytes, prompt_bytes, 0, 0, on_disk)]
+        rows.append(("Disk", *figures, "", ""))
     return rows
 
 
