@@ -39,6 +39,8 @@ class StopStrings:
         self._first_characters = {stop[0] for stop in self._stops}
         self._include_stop = include_stop
         self._held = ""
+        self._starts = [0] * len(self._stops)
+        """Where in the held text each may yet begin. A start that has failed is never tried again."""
         self.matched: str | None = None
         self.rest = ""
         """What followed the match in the text that completed it."""
@@ -48,29 +50,30 @@ class StopStrings:
         if self.matched is not None:
             return ""
         text = self._held + text
-        if self._first_characters.isdisjoint(text):
+        if not self._held and self._first_characters.isdisjoint(text):
             return text
         if may_stop and (found := self._first_to_end(text)):
             end, start = found
             self.matched, self.rest, self._held = text[start:end], text[end:], ""
             return text[: end if self._include_stop else start]
-        safe = min((_start_of_partial_match(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[safe:]
+        starts = [_start_of_partial_match(text, *each) for each in zip(self._stops, self._starts, strict=True)]
+        safe = min(starts)
+        self._held, self._starts = text[safe:], [start - safe for start in starts]
         return text[:safe]
 
     def flush(self) -> str:
         """The held text, once no more will come."""
-        held, self._held = self._held, ""
+        held, self._held, self._starts = self._held, "", [0] * len(self._stops)
         return held
 
     def _first_to_end(self, text: str) -> tuple[int, int] | None:
         """Choosing by end, not by start, gives the same match however the text was cut into pieces."""
-        starts = ((text.find(stop), len(stop)) for stop in self._stops)
+        starts = ((text.find(stop, start), len(stop)) for stop, start in zip(self._stops, self._starts, strict=True))
         return min(((start + length, start) for start, length in starts if start >= 0), default=None)
 
 
-def _start_of_partial_match(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+def _start_of_partial_match(text: str, stop: str, earliest: int) -> int:
+    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return start if start >= 0 else len(text)

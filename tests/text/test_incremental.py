@@ -45,3 +45,16 @@ def test_text_ends_at_the_first_stop_to_be_completed_however_it_is_cut(pieces, s
             break
     stops = StopStrings(strings)
     assert "".join(map(stops.push, pieces)) + stops.flush() == expected
+
+
+def test_stop_strings_that_nearly_match_try_each_start_once():
+    tries = []
+
+    class Counted(str):
+        def startswith(self, text):
+            tries.append(text)
+            return super().startswith(text)
+
+    stops = StopStrings([Counted("a" * 500 + "b"), Counted("ab" + "a" * 500)])
+    assert "".join(stops.push("a") for _ in range(2000)) == "a" * 1500
+    assert len(tries) <= 2 * 2 * 2000
