@@ -21,7 +21,7 @@ from jaxinfer.engine.speculation.ngram import NgramDrafter
 from jaxinfer.engine.speculation.speculator import Drafter, Speculator
 from jaxinfer.engine.step_loop import StepLoop
 from jaxinfer.engine.streams import AsyncStream, Stream
-from jaxinfer.engine.thread import GRACE_SECONDS, Engine, step_timeout_seconds
+from jaxinfer.engine.thread import GRACE_SECONDS, Engine, refuse_if_forked, step_timeout_seconds
 from jaxinfer.engine.vocabulary import Vocabulary
 from jaxinfer.errors import EngineError, RequestError, UsageError
 from jaxinfer.models.description import ModelDescription
@@ -88,6 +88,7 @@ class BaseLLM:
         self._engine.close(GRACE_SECONDS if is_interrupted else None)
 
     def _load(self, description: ModelDescription, plan: Plan, options: EngineOptions, *, warm_up: bool) -> None:
+        refuse_if_forked()
         if options.node_rank:
             raise UsageError(
                 "Only rank 0 takes requests. On the other hosts, run `jaxinfer serve` with the same options."

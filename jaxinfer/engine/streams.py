@@ -63,6 +63,11 @@ class Mailbox:
                 self._error = error
         self._wake_reader()
 
+    def disown(self, error: JaxinferError) -> None:
+        """As `fail`, for a forked child. The reader that waits is its parent's."""
+        self._lock, self._reading, self._wake = threading.Lock(), threading.RLock(), None
+        self.fail(error)
+
     def prepare(self) -> None:
         """Does the work of the next `take`, and keeps its result."""
         with self._reading:

@@ -17,6 +17,7 @@ from jaxinfer.engine.request import Request
 from jaxinfer.engine.step_loop import StepLoop
 from jaxinfer.engine.streams import Mailbox
 from jaxinfer.errors import EngineError, UsageError
+from jaxinfer.hardware.detection import jax_is_running
 from jaxinfer.planner.layout import Layout
 from jaxinfer.runtime.jax_setup import compilation_count
 
@@ -27,9 +28,14 @@ TIMEOUT_VARIABLE = "JAXINFER_STEP_TIMEOUT"
 _RESIDENT_GPU_SECONDS = 300
 _OTHER_SECONDS = 1800
 _WATCHDOG_CHECKS = 10
+_FORKED = (
+    "This process was made by fork after JAX had started, and a model cannot run in it. Use threads, which share "
+    "one model, or start processes with multiprocessing's 'spawn' and load a model in each."
+)
 
 logger = logging.getLogger(__name__)
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+_had_jax_at_fork = _is_forked = False
 
 
 class Engine:
@@ -82,6 +88,13 @@ class Engine:
         """As `close`, but takes no lock, since a finalizer may run while its thread holds one."""
         self._inbox.put(None)
         self._wait_for_thread(GRACE_SECONDS)
+
+    def disown(self) -> None:
+        """For a forked child, in which the holder of a lock may be gone."""
+        self._lock, self.failure = threading.RLock(), self.failure or EngineError(_FORKED)
+        for mailbox in self._unfinished.values():
+            mailbox.disown(self.failure)
+        self._unfinished = {}
 
     def _wait_for_thread(self, seconds: float | None) -> None:
         if threading.current_thread() is self._thread:
@@ -192,6 +205,28 @@ class Watchdog:
                 f"another host may be lost. If steps are only slow, raise {TIMEOUT_VARIABLE}."
             )
         )
+
+
+def refuse_if_forked() -> None:
+    if _is_forked:
+        raise EngineError(_FORKED)
+
+
+def _before_fork() -> None:
+    """The question takes a lock, which the child could not."""
+    global _had_jax_at_fork
+    _had_jax_at_fork = jax_is_running()
+
+
+def _after_fork() -> None:
+    """A child has none of its parent's threads, JAX's among them, so it would wait for them for ever."""
+    global _is_forked
+    _is_forked = _had_jax_at_fork
+    for engine in list(_engines):
+        engine.disown()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
 @atexit.register  # After JAX's own handlers, and so it runs before they take the devices away.

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import multiprocessing
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from jaxinfer import AsyncLLM, CheckpointError, EngineError, RequestError, SamplingParams, StructuredOutputsParams
+from jaxinfer import LLM, AsyncLLM, CheckpointError, EngineError, RequestError, SamplingParams, StructuredOutputsParams
 from tests.tiny import write_tiny_model
 
 EOS = 1
@@ -268,3 +269,24 @@ except KeyboardInterrupt:
             process.send_signal(signal.SIGINT)
         output, errors = process.communicate(timeout=60)
     assert (process.returncode, output, "Traceback" in errors) == (0, "interrupted\n" * interrupt, False)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_told_that_it_cannot_run_the_model(llm, tiny_model):
+    def child(pipe):
+        for use in (lambda: llm.generate("Hi"), running.result, lambda: LLM(tiny_model)):
+            try:
+                use()
+            except EngineError as error:
+                pipe.send(str(error))
+        llm.close()
+
+    fork = multiprocessing.get_context("fork")
+    ours, theirs = fork.Pipe()
+    with llm.submit("Hi", SamplingParams(max_tokens=None, ignore_eos=True, n=8)) as running:
+        process = fork.Process(target=child, args=(theirs,), daemon=True)
+        process.start()
+        process.join(30)
+    assert process.exitcode == 0
+    assert ["made by fork" in ours.recv() for _ in range(3) if ours.poll()] == [True] * 3
+    assert llm.generate("Hi")[0].finished
