@@ -56,11 +56,12 @@ class Reply:
         params: SamplingParams,
         vocabulary: Vocabulary,
         metrics: RequestMetrics,
+        end_of_turn_ids: frozenset[int],
     ) -> None:
         self._request_id, self._prompt, self._prompt_token_ids = request_id, prompt, prompt_token_ids
         self.params, self._vocabulary, self._metrics = params, vocabulary, metrics
         own = frozenset(params.stop_token_ids or ())
-        self.stop_token_ids = own if params.ignore_eos else own | vocabulary.eos_token_ids
+        self.stop_token_ids = own if params.ignore_eos else own | vocabulary.eos_token_ids | end_of_turn_ids
         self.silent_token_ids = self.stop_token_ids - own if params.include_stop_str_in_output else self.stop_token_ids
         """Those that end a choice without adding to its text."""
         self._detokenizers: dict[int, Detokenizer] = {}

@@ -4,21 +4,25 @@ import os
 import random
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxinfer.engine.outputs import FinishReason, RequestMetrics
 from jaxinfer.engine.replies import ChoiceNews, News, Reply
-from jaxinfer.engine.rules import Rules, has_penalties
+from jaxinfer.engine.rules import Rules, allows, has_penalties, only
 from jaxinfer.engine.sampling_params import SamplingParams, StructuredOutputsParams, needs_room
 from jaxinfer.engine.scheduler import Span, TokenSequence
 from jaxinfer.engine.streams import Mailbox
 from jaxinfer.engine.vocabulary import Vocabulary
+from jaxinfer.engine.watchers import StopSearch, Thought, ThoughtRules
 from jaxinfer.errors import EngineError, RequestError
 from jaxinfer.runtime.step import NO_TOKEN, Readout, TokenResult
 from jaxinfer.text.grammar import Grammar
-from jaxinfer.text.incremental import StopStrings
 from jaxinfer.text.prompt import Prompt, PromptReader
+from jaxinfer.text.turn import Turn
+
+# A forced token needs those before it, and two steps may be under way.
+_TOKENS_AHEAD = 3
 
 
 @dataclass(eq=False)
@@ -33,6 +37,8 @@ class Request:
     grammar: Grammar | None
     vocabulary: Vocabulary
     metrics: RequestMetrics
+    thought: ThoughtRules | None = None
+    end_of_turn_ids: frozenset[int] = frozenset()
     request_id: str = field(default_factory=lambda: os.urandom(16).hex())
     is_paced: bool = True
     """Whether someone waits on its next token, and not just on the end of a whole batch."""
@@ -41,7 +47,13 @@ class Request:
 
     def __post_init__(self) -> None:
         self.reply = Reply(
-            self.request_id, self.prompt, self.prompt_token_ids, self.params, self.vocabulary, self.metrics
+            self.request_id,
+            self.prompt,
+            self.prompt_token_ids,
+            self.params,
+            self.vocabulary,
+            self.metrics,
+            self.end_of_turn_ids,
         )
         self.stop_token_ids = self.reply.stop_token_ids
         self.mailbox = Mailbox(self.reply)
@@ -81,7 +93,7 @@ class Intake:
         self._seeds = random.Random(seed)
 
     def prepare(self, prompt: Prompt, params: SamplingParams | None) -> Request:
-        metrics = RequestMetrics(time.monotonic())
+        metrics, rows = RequestMetrics(time.monotonic()), self.vocabulary.rows
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"Sampling settings must be a jaxinfer.SamplingParams; got a {type(params).__name__}.")
         params = (params or SamplingParams()).with_defaults(self._defaults)
@@ -91,9 +103,14 @@ class Intake:
         self.vocabulary.check_ids(params.stop_token_ids or (), "stop_token_ids")
         if params.stop:
             self.vocabulary.require_tokenizer()
+        if params.thinking_token_budget is not None and prompt.turn is None:
+            raise RequestError("thinking_token_budget needs a conversation, whose template says how reasoning ends.")
+        turn_ends = (
+            frozenset(each for each in prompt.turn.stop_token_ids if each < rows) if prompt.turn else frozenset()
+        )
         if (
             params.min_tokens
-            and len({*(params.stop_token_ids or ()), *self.vocabulary.eos_token_ids}) == self.vocabulary.rows
+            and len({*(params.stop_token_ids or ()), *self.vocabulary.eos_token_ids, *turn_ends}) == rows
         ):
             raise RequestError("Every token is a stop token, so min_tokens cannot be reached.")
 
@@ -101,7 +118,28 @@ class Intake:
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         seed = self._seeds.getrandbits(64) if params.seed is None or params.seed == -1 else int(params.seed)
         grammar = self._compile(params.structured_outputs) if params.structured_outputs else None
-        return Request(prompt.text, prompt.token_ids, params, max_tokens, seed, grammar, self.vocabulary, metrics)
+        thought = self._thought_rules(prompt.turn, params)
+        return Request(
+            prompt.text,
+            prompt.token_ids,
+            params,
+            max_tokens,
+            seed,
+            grammar,
+            self.vocabulary,
+            metrics,
+            thought,
+            turn_ends,
+        )
+
+    def _thought_rules(self, turn: Turn | None, params: SamplingParams) -> ThoughtRules | None:
+        """None if nothing depends on where the reasoning ends."""
+        budget = params.thinking_token_budget
+        if not (turn and turn.reasoning and (params.stop or budget is not None)):
+            return None
+        opener, closer = turn.reasoning.opener, turn.reasoning.closer
+        closer_ids = self.vocabulary.require_tokenizer().encode(closer, add_special_tokens=False)
+        return ThoughtRules(opener, closer, turn.starts_in_reasoning, budget, closer_ids)
 
     def _compile(self, form: StructuredOutputsParams) -> Grammar:
         compile_grammar = self.vocabulary.grammars.compile
@@ -126,9 +164,12 @@ class Choice(TokenSequence):
         self._scores_prompt = index == 0 and request.params.prompt_logprobs is not None
         self._scored_positions = 0
         self._stop_reason: str | int | None = None
-        self._stop_search = _StopSearch(request) if request.params.stop else None
-        self.needs_last_token = request.grammar is not None or has_penalties(request.params)
+        self._thought = request.thought and Thought(request.thought, request.vocabulary.require_tokenizer())
+        self._stop_search = _stop_search(request) if request.params.stop else None
+        self._has_rules = request.grammar is not None or has_penalties(request.params)
+        self.needs_last_token = self._has_rules or self._is_near_budget()
         """If it does not, its next readout can be made while that token is pending."""
+        self._followed_tokens = self.prompt_tokens
         self._rules: Rules | None = None
         self._has_news = False
         self._reported_tokens = self.prompt_tokens
@@ -146,7 +187,7 @@ class Choice(TokenSequence):
     @property
     def opening_tokens(self) -> int:
         """A chat's first message, which is usually its system prompt, ends with the token that ends a turn."""
-        ends = self.request.vocabulary.eos_token_ids
+        ends = self.request.vocabulary.eos_token_ids | self.request.end_of_turn_ids
         return next((index for index, token_id in enumerate(self.token_ids) if index and token_id in ends), 0)
 
     @property
@@ -166,6 +207,30 @@ class Choice(TokenSequence):
         )
         return self._rules
 
+    @property
+    def has_slow_grammar(self) -> bool:
+        return self.request.grammar is not None and self.request.grammar.is_slow
+
+    @property
+    def most_guesses(self) -> int:
+        """Masks for guesses are made on the engine's thread, and a forced token cannot follow a guess."""
+        most = self.max_length - len(self.token_ids) - 1
+        if self._thought and (left := self._thought.tokens_left) is not None:
+            most = min(most, left - 1)
+        return 0 if self.has_slow_grammar else most
+
+    def admissible(self, guesses: list[int]) -> list[int]:
+        """Up to the first that would end the choice, or that its grammar rules out."""
+        stops = self.request.stop_token_ids | self.request.vocabulary.eos_token_ids
+        guesses = guesses[: next((index for index, guess in enumerate(guesses) if guess in stops), None)]
+        if not (guesses and self.rules.grammar):
+            return guesses
+        ahead = self.rules.grammar.copy()
+        guesses = guesses[: ahead.count_accepted(guesses)]
+        for guess in guesses:
+            ahead.advance(guess)
+        return guesses[:-1] if ahead.is_finished else guesses
+
     def readouts(self, span: Span["Choice"], first_row: int) -> list[Readout]:
         """Scores for the prompt's tokens, if asked for; then a draw for the next token, and one after each guess."""
         row_offset = first_row + span.replayed - span.start
@@ -177,7 +242,11 @@ class Choice(TokenSequence):
             readouts = [Readout(row_offset + position, top, given_token=prompt[position + 1]) for position in positions]
             self._scored_positions += len(positions)
         if span.stop == self.length < self.max_length:
-            readouts.append(self.rules.readout(row_offset + span.stop - 1, span.stop))
+            readout = self.rules.readout(row_offset + span.stop - 1, span.stop)
+            forced = self._thought.forced_token_id if self._thought else None
+            if forced is not None and (readout.allowed is None or allows(readout.allowed, forced)):
+                readout = replace(readout, allowed=only(forced, self.request.vocabulary.rows))
+            readouts.append(readout)
         if span.guesses:
             rules = self.rules.fork()
             for position, guess in enumerate(span.guesses, span.stop):
@@ -209,9 +278,26 @@ class Choice(TokenSequence):
                 break
         return gained
 
+    def follow_grammar(self) -> None:
+        """For a choice that is held. It runs on another thread, and touches only the grammar."""
+        grammar = self.rules.grammar
+        assert grammar
+        for token_id in self.token_ids[self._followed_tokens :]:
+            grammar.advance(token_id)
+        self._followed_tokens = len(self.token_ids)
+        grammar.allowed()
+
+    def resume(self) -> None:
+        """After `follow_grammar`."""
+        self.is_held = False
+        if self.rules.grammar and self.rules.grammar.is_finished:
+            self.finish("stop")
+        elif len(self.token_ids) == self.max_length:
+            self.finish("length")
+
     def finish(self, reason: FinishReason, stop_reason: str | int | None = None) -> None:
         if self._stop_search:
-            self._new_text += self._stop_search.stops.flush()
+            self._new_text += self._stop_search.flush()
         self.finish_reason, self._stop_reason, self._has_news = reason, stop_reason, True
 
     def take_news(self) -> ChoiceNews | None:
@@ -229,32 +315,30 @@ class Choice(TokenSequence):
         if request.params.logprobs is not None:
             self._new_scores.append(result)
 
-        matched = None
-        if search := self._stop_search:
-            self._new_text += search.push(token_id, len(self.token_ids) - self.prompt_tokens)
-            matched = search.stops.matched
+        answer_characters, matched = 0, None
+        if (thought := self._thought) and thought.stage != "answer":
+            answer_characters = thought.push(token_id)
+            self.needs_last_token = self._has_rules or self._is_near_budget()
+        if (search := self._stop_search) and token_id not in request.reply.silent_token_ids:
+            may_stop = len(self.token_ids) - self.prompt_tokens > request.params.min_tokens
+            self._new_text += search.push(token_id, thought, answer_characters, may_stop=may_stop)
+            matched = search.matched
         if matched or token_id in request.stop_token_ids:
             self.finish("stop", token_id if token_id in (request.params.stop_token_ids or ()) else matched)
             return
-        if self.needs_last_token:
-            self.rules.advance(token_id)
-            if self.rules.grammar and self.rules.grammar.is_finished:
-                self.finish("stop")
-                return
-        if len(self.token_ids) == self.max_length:
+        if self._has_rules:
+            self.rules.penalize(token_id)
+        if request.grammar:
+            self.is_held = True
+        elif len(self.token_ids) == self.max_length:
             self.finish("length")
 
+    def _is_near_budget(self) -> bool:
+        left = self._thought.tokens_left if self._thought else None
+        return left is not None and left <= _TOKENS_AHEAD
 
-class _StopSearch:
-    """Decodes a choice's text as it comes, to find a stop string in it."""
 
-    def __init__(self, request: Request) -> None:
-        params = request.params
-        self.stops = StopStrings(params.stop or (), include_stop=params.include_stop_str_in_output)
-        self._detokenizer = request.reply.new_detokenizer()
-        self._silent_token_ids, self._min_tokens = request.reply.silent_token_ids, params.min_tokens
-
-    def push(self, token_id: int, generated_tokens: int) -> str:
-        if token_id in self._silent_token_ids:
-            return ""
-        return self.stops.push(self._detokenizer.push(token_id), may_stop=generated_tokens > self._min_tokens)
+def _stop_search(request: Request) -> StopSearch:
+    params, closer = request.params, request.thought.closer if request.thought else None
+    detokenizer = request.reply.new_detokenizer()
+    return StopSearch(tuple(params.stop or ()), detokenizer, closer, include_stop=params.include_stop_str_in_output)

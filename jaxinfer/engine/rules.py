@@ -18,6 +18,16 @@ def has_penalties(params: SamplingParams) -> bool:
     return bool(params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty)
 
 
+def allows(mask: np.ndarray, token_id: int) -> bool:
+    return bool(int(mask[token_id // 32]) >> token_id % 32 & 1)
+
+
+def only(token_id: int, rows: int) -> np.ndarray:
+    mask = np.zeros(-(-rows // 32), np.uint32)
+    mask[token_id // 32] = 1 << token_id % 32
+    return mask.view(np.int32)
+
+
 class Rules:
     """Each token costs the same however many came before, apart from copying the edits."""
 
@@ -72,6 +82,9 @@ class Rules:
     def advance(self, token_id: int) -> None:
         if self.grammar:
             self.grammar.advance(token_id)
+        self.penalize(token_id)
+
+    def penalize(self, token_id: int) -> None:
         if self._has_penalties:
             entry = self._entry(token_id)
             self._penalties[entry] = self._params.repetition_penalty
@@ -108,7 +121,7 @@ class Rules:
         """A grammar that allows nothing but a stop token overrides `min_tokens`."""
         if allowed is None:
             return True
-        allowed_stops = sum(int(allowed[token_id // 32]) >> token_id % 32 & 1 for token_id in self._stop_token_ids)
+        allowed_stops = sum(allows(allowed, token_id) for token_id in self._stop_token_ids)
         return int(np.bitwise_count(allowed.view(np.uint32)).sum()) > allowed_stops
 
     def _uniform(self, position: int) -> float:

@@ -46,6 +46,8 @@ class SamplingParams:
     max_tokens: int | None = 16
     """None, or more than the context has room for, means up to the end of the context."""
     min_tokens: int = 0
+    thinking_token_budget: int | None = None
+    """In a chat, the model's reasoning is closed after this many tokens, and it goes on to its answer."""
 
     temperature: float | None = None
     top_k: int | None = None
@@ -113,6 +115,7 @@ _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "n": (Integral, lambda n: 1 <= n <= MAX_CHOICES, f"a whole number from 1 to {MAX_CHOICES}"),
     "max_tokens": (Integral, lambda n: n >= 0, "a whole number, 0 or more"),
     "min_tokens": (Integral, lambda n: n >= 0, "a whole number, 0 or more"),
+    "thinking_token_budget": (Integral, lambda n: n >= 0, "a whole number, 0 or more"),
     "temperature": (Real, lambda x: 0 <= x <= 1e6, "from 0 to 1000000"),
     "top_k": (Integral, lambda n: n >= -1, "a whole number, or 0 for all tokens"),
     "top_p": (Real, lambda x: 0 <= x <= 1, "from 0 to 1"),

@@ -37,6 +37,8 @@ class TokenSequence:
         """The sequences of one caller have one share of the batch between them."""
         self.computed = 0
         """Tokens whose keys and values are in the cache, or will be once the steps in flight have run."""
+        self.is_held = False
+        """Its next token cannot be drawn yet, so its last known one is not computed."""
         self.steps_in_flight = 0
         self.cached_tokens: int | None = None
         """What the prefix cache supplied at its first admission."""
@@ -142,7 +144,7 @@ class Scheduler(Generic[S]):
 
         # A pipeline is kept full by giving each of its steps a share of the decodes.
         share = -(-len(self.running) // self._pipeline_depth)
-        decoding = [each for each in ready if each.length - each.computed == 1][:share]
+        decoding = [each for each in ready if each.length - each.computed == 1 and not each.is_held][:share]
         spans, spent = [], 0
         for sequence in decoding:
             # A sequence can give up its pages only once it has no step in flight.
@@ -295,7 +297,7 @@ class Scheduler(Generic[S]):
         start, slots, replayed = sequence.computed, sequence.slots, 0
         if slots:
             replayed = start - slots.settled
-        stop = min(sequence.length, start + most_tokens, start + budget - replayed)
+        stop = min(sequence.length - sequence.is_held, start + most_tokens, start + budget - replayed)
         if slots and slots.stops:
             stop = min(stop, *slots.stops)
         if stop <= start or (stop > sequence.room and not self._preempt_for(sequence, stop)):

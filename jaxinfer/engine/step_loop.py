@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 
 from jaxinfer.engine.costs import StepCosts
+from jaxinfer.engine.masks import MaskMaker
 from jaxinfer.engine.outputs import EngineStats
 from jaxinfer.engine.pools import PagePool
 from jaxinfer.engine.replies import News
@@ -31,6 +32,10 @@ _MOST_WAITING_SHARE = 0.25
 # Readers share the interpreter with this thread. With more tokens than this, each output holds several.
 _DELIVERIES_PER_SECOND = 2500
 _LEAST_DELIVERIES_PER_TURN = 8
+# A step waits this long for quick grammars. With nothing to run, the loop waits longer, and then reads its inbox.
+_MASK_WAIT_SHARE = 0.1
+_LEAST_MASK_WAIT_SECONDS = 0.002
+_IDLE_MASK_WAIT_SECONDS = 0.02
 _OBJECTS_PER_STREAM = 32
 _MAX_FAILURES_IN_A_ROW = 3
 _OUT_OF_MEMORY = (
@@ -68,6 +73,8 @@ class StepLoop:
         )
         self._runner, self._speculator, self._prefix_caching = runner, speculator, prefix_caching
         self._costs = StepCosts()
+        self._masks = MaskMaker()
+        self._mask_wait_seconds = _LEAST_MASK_WAIT_SECONDS
         self._requests: dict[str, Request] = {}
         self._flights: deque[_Flight] = deque()
         self._urgent: dict[Request, JaxinferError | None] = {}
@@ -83,7 +90,7 @@ class StepLoop:
 
     @property
     def is_idle(self) -> bool:
-        return not self._requests and not self._flights
+        return not (self._requests or self._flights or self._masks.is_busy)
 
     def add(self, request: Request) -> None:
         self._requests[request.request_id] = request
@@ -109,17 +116,35 @@ class StepLoop:
         # Outputs are built and read while the device runs the next step, unless they would have to wait for all of it.
         if self._submit_blocks:
             self._deliver(report)
+        if self._masks.is_busy:
+            self._resume(self._mask_wait_seconds, needs_one=False)
         while self._may_submit() and self._submit():
             pass
         self._deliver(report)
         if self._flights:
             self._collect()
+        elif self._masks.is_busy:
+            self._resume(_IDLE_MASK_WAIT_SECONDS, needs_one=True)
 
     def close(self) -> None:
         self._flights.clear()
+        self._masks.close()
         if self._speculator:
             self._speculator.close()
         self._runner.close()
+
+    def _resume(self, seconds: float, *, needs_one: bool) -> None:
+        """Lets the choices go on whose grammars have caught up."""
+        for choice, error in self._masks.take(seconds, needs_one=needs_one):
+            if choice.finish_reason:
+                continue
+            if error:
+                self._fail(choice.request, error)
+                continue
+            choice.resume()
+            if choice.finish_reason:
+                self._urgent.setdefault(choice.request)
+                self._scheduler.remove(choice)
 
     def _may_submit(self) -> bool:
         return not self._flights or (len(self._flights) < self._depth and self._flights[-1].may_be_followed)
@@ -189,6 +214,7 @@ class StepLoop:
         seconds = now - max(flight.submit_time, self._last_finish_time)
         self._last_finish_time, self._failures_in_a_row = now, 0
         self._submit_blocks = flight.submit_seconds > _BLOCKING_SHARE * seconds
+        self._mask_wait_seconds = max(_LEAST_MASK_WAIT_SECONDS, _MASK_WAIT_SHARE * seconds)
         self._totals["steps_total"] += 1
         self._totals["dispatch_seconds_total"] += flight.submit_seconds
         self._totals["wait_seconds_total"] += now - started
@@ -214,6 +240,8 @@ class StepLoop:
                     self._undelivered[request] = None
             if choice.finish_reason:
                 self._scheduler.remove(choice)
+            elif gained and choice.is_held:
+                self._masks.start(choice)
             right_guesses = gained - 1 if gained else 0
             self._scheduler.complete(span, right_guesses)
             first += count

@@ -3,7 +3,9 @@
 import json
 import re
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -17,6 +19,18 @@ if TYPE_CHECKING:
 GrammarKind = Literal["json", "regex", "choice", "grammar"]
 
 MAX_GRAMMAR_CHARS = 256 << 10
+MAX_SECONDS_PER_TOKEN = 0.1
+"""Of processor time, averaged over about ten tokens. An ambiguous grammar costs more with every token."""
+
+_SLOW_SECONDS_PER_TOKEN = 0.002
+_LATEST_TOKEN_WEIGHT = 0.1
+# An optional property takes four. llguidance holds the GIL while it fills a row, for a time that is quadratic in this.
+_MAX_ITEMS_IN_ROW = 5000
+_TOO_OPEN = (
+    "too many things may come next. In a schema, keep an object's optional properties under 1,200, by making some "
+    "required or nesting them. In a grammar, match longer pieces of text with each terminal, and leave one way to "
+    "parse them."
+)
 
 # With free whitespace a model can pad its JSON until it runs out of tokens.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -26,25 +40,37 @@ _ANY_SPELLING = '%llguidance {"no_forcing": true}\n'
 _PLACE_IN_SOURCE = re.compile(r"^(?:at )?\d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)
 
 
-class Grammar:
-    """One sequence's place in a grammar."""
+@dataclass
+class _Pace:
+    seconds_per_token: float = 0.0
 
-    def __init__(self, matcher: "llguidance.LLMatcher", mask_words: int) -> None:
-        self._matcher = matcher
-        self._mask_words = mask_words
+
+class Grammar:
+    """One sequence's place in a grammar. Copies share a lexer and its lock, and the record of what a token costs."""
+
+    def __init__(
+        self, matcher: "llguidance.LLMatcher", mask_words: int, pace: _Pace, mask: np.ndarray | None = None
+    ) -> None:
+        self._matcher, self._mask_words, self._pace, self._mask = matcher, mask_words, pace, mask
+
+    @property
+    def is_slow(self) -> bool:
+        return self._pace.seconds_per_token > _SLOW_SECONDS_PER_TOKEN
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._mask_words)
+        return Grammar(self._matcher.deep_copy(), self._mask_words, self._pace, self._mask)
 
     def allowed(self) -> np.ndarray:
         """int32 words with a bit per model row. Stop tokens are allowed only where the text may end."""
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[: self._mask_words]
-        self._check()
-        return mask
+        if self._mask is None:
+            self._pace.seconds_per_token *= 1 - _LATEST_TOKEN_WEIGHT
+            mask = self._timed(self._matcher.compute_bitmask)
+            self._mask = np.frombuffer(mask, np.int32)[: self._mask_words]
+        return self._mask
 
     def advance(self, token_id: int) -> None:
-        self._matcher.consume_token(token_id)
-        self._check()
+        self._mask = None
+        self._timed(self._matcher.consume_token, token_id)
 
     def count_accepted(self, token_ids: Sequence[int]) -> int:
         """How many of these could follow, in order. Nothing is consumed."""
@@ -55,9 +81,15 @@ class Grammar:
         """Nothing but a stop token can follow."""
         return self._matcher.is_stopped()
 
-    def _check(self) -> None:
+    def _timed(self, work: Callable[..., Any], *arguments: int) -> Any:
+        started = time.thread_time()
+        result = work(*arguments)
+        self._pace.seconds_per_token += _LATEST_TOKEN_WEIGHT * (time.thread_time() - started)
         if self._matcher.is_error():
             raise RequestError(f"The output's grammar cannot be followed: {_explain(self._matcher.get_error())}")
+        if self._pace.seconds_per_token > MAX_SECONDS_PER_TOKEN:
+            raise RequestError(f"The output's grammar takes over {MAX_SECONDS_PER_TOKEN} seconds a token: {_TOO_OPEN}")
+        return result
 
 
 class GrammarCompiler:
@@ -75,10 +107,10 @@ class GrammarCompiler:
         import llguidance
 
         source = llguidance.LLMatcher.grammar_from_lark(_ANY_SPELLING + to_lark(kind, spec))
-        limits = llguidance.LLParserLimits(verbose_errors=False)
+        limits = llguidance.LLParserLimits(max_items_in_row=_MAX_ITEMS_IN_ROW, verbose_errors=False)
         matcher = llguidance.LLMatcher(self.prepare(), source, log_level=0, limits=limits)
-        grammar = Grammar(matcher, mask_words=-(-self._vocab_rows // 32))
-        grammar.copy().allowed()  # a grammar that cannot even start is refused now, not in mid-stream
+        grammar = Grammar(matcher, -(-self._vocab_rows // 32), _Pace())
+        grammar.allowed()  # a grammar that cannot even start is refused now, not in mid-stream
         return grammar
 
     def prepare(self) -> "llguidance.LLTokenizer":
@@ -139,4 +171,6 @@ def quote(text: str) -> str:
 def _explain(error: str) -> str:
     """llguidance quotes our grammar, not what the caller wrote, and advises an option that the caller cannot set."""
     cause = _PLACE_IN_SOURCE.sub("", error)[:500].strip()
+    if "Current row has" in cause or "Too many items" in cause:
+        return _TOO_OPEN
     return "oneOf works only if its cases clearly exclude each other. Use anyOf." if "coerce_one_of" in cause else cause

@@ -90,3 +90,17 @@ def test_rows_without_a_token_are_never_allowed():
 def test_constraint_that_cannot_be_enforced_is_refused(kind, spec, message):
     with pytest.raises(RequestError, match=message):
         compile_grammar(kind, spec)
+
+
+def optional_properties(count):
+    return {"type": "object", "properties": {f"p{index}": {"type": "null"} for index in range(count)}}
+
+
+def test_a_schema_of_a_thousand_optional_properties_works():
+    assert accepts(compile_grammar("json", optional_properties(1000)), BYTES, '{"p1": null, "p999": null}')
+
+
+def test_too_many_optional_properties_are_refused_with_a_remedy():
+    grammar = compile_grammar("json", optional_properties(1400))
+    with pytest.raises(RequestError, match="optional properties under 1,200"):
+        write_at_random(grammar, BYTES, seed=0)

@@ -82,7 +82,7 @@ class Speculator:
         try:
             guessed = self._drafter.guess([spans[index].sequence for index in wanted], list(wanted.values()))
             for index, guesses in zip(wanted, guessed, strict=True):
-                spans[index].guesses = _admissible(spans[index].sequence, guesses)
+                spans[index].guesses = spans[index].sequence.admissible(guesses)
         except RequestError:
             pass  # A grammar cannot be followed. Its own request fails when it gets there.
         except Exception as error:
@@ -106,7 +106,7 @@ class Speculator:
         """Takes guesses from the likeliest down, as far as gives the most tokens per second."""
         offers = []
         for index, choice in enumerate(choices):
-            most = min(self._most_guesses, choice.max_length - len(choice.token_ids) - 1)
+            most = min(self._most_guesses, choice.most_guesses)
             chances = self._drafter.chances(choice, most) if most > 0 else []
             offers += [(chance, index) for chance in accumulate(chances, mul)]
         offers = sorted(offers, key=lambda offer: -offer[0])[:spare_tokens]
@@ -129,11 +129,3 @@ class Speculator:
             if (rate := expected_tokens / (curve.at_least(tokens) + guessing)) > best_rate:
                 best, best_rate = counts, rate
         return best
-
-
-def _admissible(choice: Choice, guesses: list[int]) -> list[int]:
-    """Up to the first that would end the choice, or that its grammar rules out."""
-    stops = choice.request.stop_token_ids | choice.request.vocabulary.eos_token_ids
-    guesses = guesses[: next((index for index, guess in enumerate(guesses) if guess in stops), None)]
-    grammar = choice.rules.grammar
-    return guesses[: grammar.count_accepted(guesses)] if grammar and guesses else guesses

@@ -1,0 +1,116 @@
+"""Follows a choice's text on the engine's thread: where its reasoning ends, and where a stop string does."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from jaxinfer.text.incremental import Detokenizer, StopStrings
+from jaxinfer.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class ThoughtRules:
+    """What a request's choices share."""
+
+    opener: str
+    closer: str
+    is_opened_by_prompt: bool
+    budget_tokens: int | None
+    closer_token_ids: list[int]
+
+
+class Thought:
+    """The reasoning that a reply may begin with. The space after it is not yet the answer."""
+
+    def __init__(self, rules: ThoughtRules, tokenizer: Tokenizer) -> None:
+        self._rules = rules
+        self.stage: Literal["undecided", "open", "closed", "answer"] = (
+            "open" if rules.is_opened_by_prompt else "undecided"
+        )
+        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=False)
+        self._closer = StopStrings([rules.closer])
+        self._space_characters = 0
+        self._start = ""
+        self._spent_tokens = 0
+        self._forced_tokens = 0
+
+    @property
+    def tokens_left(self) -> int | None:
+        """At least this many more tokens are the model's own. None if all are."""
+        budget = self._rules.budget_tokens
+        if budget is None or self.stage not in ("undecided", "open"):
+            return None
+        return max(0, budget - self._spent_tokens)
+
+    @property
+    def forced_token_id(self) -> int | None:
+        """The next of the closer's tokens, once the budget is spent."""
+        if self.stage != "open" or self.tokens_left != 0:
+            return None
+        closer = self._rules.closer_token_ids
+        return closer[self._forced_tokens] if self._forced_tokens < len(closer) else None
+
+    def push(self, token_id: int) -> int:
+        """If the answer begins, gives how many of the characters so far belong to it."""
+        self._forced_tokens += token_id == self.forced_token_id
+        self._spent_tokens += self.stage == "open"
+        text = self._detokenizer.push(token_id)
+        if self.stage == "undecided":
+            text = self._decide(text)
+            if self.stage == "answer":
+                return self._space_characters + len(self._start)
+        if self.stage == "open":
+            self._closer.push(text)
+            if self._closer.matched:
+                self.stage, text = "closed", self._closer.rest
+        if self.stage == "closed" and (answer := text.lstrip()):
+            self.stage = "answer"
+            return len(answer)
+        return 0
+
+    def _decide(self, text: str) -> str:
+        """Gives what follows the opener."""
+        start, opener = (self._start + text).lstrip(), self._rules.opener
+        self._space_characters += len(self._start) + len(text) - len(start)
+        self._start = start
+        if start.startswith(opener):
+            self.stage = "open"
+        elif not opener.startswith(start):
+            self.stage = "answer"
+        return start.removeprefix(opener)
+
+
+class StopSearch:
+    """Stop strings end the answer. Only one that spells the reasoning's closer can end a thought."""
+
+    def __init__(
+        self, stops: tuple[str, ...], detokenizer: Detokenizer, closer: str | None, *, include_stop: bool
+    ) -> None:
+        self._detokenizer = detokenizer
+        self._in_answer = self._stops = StopStrings(stops, include_stop=include_stop)
+        if closer:
+            self._stops = StopStrings([stop for stop in stops if closer in stop], include_stop=include_stop)
+        self._undecided: list[str] = []
+
+    @property
+    def matched(self) -> str | None:
+        return self._stops.matched
+
+    def push(self, token_id: int, thought: Thought | None, answer_characters: int, *, may_stop: bool) -> str:
+        """The text that is safe to show. `thought` has seen the token, and gave `answer_characters`."""
+        text = self._detokenizer.push(token_id)
+        if thought is None or self._stops is self._in_answer:
+            return self._stops.push(text, may_stop=may_stop)
+        self._undecided.append(text)
+        if thought.stage == "undecided":
+            return ""
+        text, self._undecided = "".join(self._undecided), []
+        cut = max(0, len(text) - answer_characters)
+        shown = self._stops.push(text[:cut], may_stop=may_stop)
+        if thought.stage != "answer" or self.matched:
+            return shown
+        shown, self._stops = shown + self._stops.flush(), self._in_answer
+        return shown + self._stops.push(text[cut:], may_stop=may_stop)
+
+    def flush(self) -> str:
+        undecided, self._undecided = "".join(self._undecided), []
+        return self._in_answer.push(undecided) + self._stops.flush() + self._in_answer.flush()

@@ -1,0 +1,109 @@
+"""Reasoning, as the engine sees it: stop strings pass over it, a budget closes it, and a template ends the turn."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from jaxinfer import RequestError, SamplingParams, StructuredOutputsParams
+from jaxinfer.engine.request import Choice, Intake
+from jaxinfer.engine.speculation.ngram import NgramDrafter
+from jaxinfer.engine.speculation.speculator import Speculator
+from jaxinfer.engine.vocabulary import Vocabulary
+from jaxinfer.runtime.step import TokenResult
+from jaxinfer.text.prompt import PreparedPrompt
+from tests.engine.fake import FakeRunner, Rig, unread
+from tests.text.helpers import byte_tokenizer
+
+TOKENIZERS = {
+    "bytes": byte_tokenizer(),
+    "tokens that cross the markers": byte_tokenizer(added=("\n<th", "nk>a", "k>\n\nb", "k>END")),
+    "markers": byte_tokenizer(added=("<think>", "</think>")),
+}
+
+
+def prompt_of(opener, closer, *, is_open=False, ends=(), token_ids=(0, 1, 0, 1)):
+    reasoning = SimpleNamespace(opener=opener, closer=closer)
+    turn = SimpleNamespace(reasoning=reasoning, starts_in_reasoning=is_open, stop_token_ids=frozenset(ends))
+    return PreparedPrompt(None, list(token_ids), turn)
+
+
+def text_after_stops(tokenizer, written, stop, *, is_open=False):
+    intake = Intake(Vocabulary(tokenizer.vocab_size, tokenizer.eos_token_ids, tokenizer), 256, {}, seed=0)
+    prompt = prompt_of("<think>", "</think>", is_open=is_open)
+    choice = Choice(intake.prepare(prompt, SamplingParams(stop=stop, max_tokens=None)), 0, b"")
+    for token_id in [*tokenizer.encode(written, add_special_tokens=False), tokenizer.eos_token_id]:
+        if not choice.finish_reason:
+            choice.accept([TokenResult(token_id, 0.0, 1)], ())
+    return choice.take_news().text
+
+
+@pytest.mark.parametrize("tokenizer", TOKENIZERS)
+@pytest.mark.parametrize(
+    ("written", "stop", "expected"),
+    [
+        ("<think>a END b</think>c END d", "END", "<think>a END b</think>c "),
+        ("\n<think>a\nb</think>\n\nb\nc", "\n", "\n<think>a\nb</think>\n\nb"),
+        ("<think>a</think>END b", "END", "<think>a</think>"),
+        ("<think>a END", "END", "<think>a END"),
+        ("<think>a</think>b<c", "<", "<think>a</think>b"),
+        ("<think>a</think>b", "</think>", "<think>a"),
+        ("a <think> END b", "END", "a <think> "),
+        ("\n<thing", "<t", "\n"),
+        ("\n<th", "END", "\n<th"),
+    ],
+)
+def test_stop_strings_end_the_answer_and_not_the_thought(tokenizer, written, stop, expected):
+    assert text_after_stops(TOKENIZERS[tokenizer], written, stop) == expected
+
+
+def test_stop_strings_pass_over_a_thought_that_the_prompt_opened_and_a_special_token_closes():
+    tokenizer = byte_tokenizer(special=("<think>", "</think>"))
+    assert text_after_stops(tokenizer, "a.</think>\nb.c", ".", is_open=True) == "a.\nb"
+
+
+def rambling(state, last):
+    """After the closer `fg` it answers in c and d; otherwise it thinks in a and b for ever."""
+    return {0: 1, 6: 2, 2: 3, 3: 2}.get(last, 0)
+
+
+def run(monkeypatch, prompt, *, runs_ahead=False, guesses=0, **settings):
+    speculator = Speculator(NgramDrafter(1, 3), guesses) if guesses else None
+    rig = Rig(monkeypatch, FakeRunner(model=rambling, runs_ahead=runs_ahead), speculator=speculator)
+    request = rig.intake.prepare(prompt, SamplingParams(temperature=0, **settings))
+    rig.step_loop.add(request)
+    rig.finish()
+    return unread(request).outputs[0], rig
+
+
+@pytest.mark.parametrize("how", [{}, {"runs_ahead": True}, {"guesses": 5}])
+@pytest.mark.parametrize("budget", [0, 1, 2, 3, 4, 23])
+def test_a_thought_is_closed_after_exactly_its_budget(monkeypatch, budget, how):
+    prompt = prompt_of("e", "fg", is_open=True)
+    output, rig = run(monkeypatch, prompt, thinking_token_budget=budget, max_tokens=budget + 8, **how)
+    assert output.text == ("ab" * 12)[:budget] + "fg" + "cdcdcd"
+    if budget == 23:
+        assert (rig.runner.pending_tokens > 15) == ("runs_ahead" in how)
+        assert (rig.stats.accepted_draft_tokens_total > 0) == ("guesses" in how)
+
+
+@pytest.mark.parametrize(("opener", "expected"), [("ab", "ababafgcd"), ("ac", "ababababa")])
+def test_a_budget_counts_from_the_opener_and_leaves_a_plain_answer_alone(monkeypatch, opener, expected):
+    output, _ = run(monkeypatch, prompt_of(opener, "fg"), thinking_token_budget=3, max_tokens=9, runs_ahead=True)
+    assert output.text == expected
+
+
+def test_a_thought_is_closed_only_where_its_grammar_allows(monkeypatch):
+    form = StructuredOutputsParams(regex="(abab)+fgc")
+    output, _ = run(monkeypatch, prompt_of("e", "fg", is_open=True), thinking_token_budget=5, structured_outputs=form)
+    assert (output.text, output.finish_reason) == ("ababababfgc", "stop")
+
+
+def test_a_budget_needs_a_conversation(monkeypatch):
+    with pytest.raises(RequestError, match="thinking_token_budget needs a conversation"):
+        run(monkeypatch, [0, 1], thinking_token_budget=5)
+
+
+@pytest.mark.parametrize(("ignore_eos", "expected"), [(False, ("a", "stop")), (True, ("abab", "length"))])
+def test_the_templates_end_of_turn_is_a_stop_token(monkeypatch, ignore_eos, expected):
+    output, _ = run(monkeypatch, prompt_of("e", "fg", ends=[1]), max_tokens=4, ignore_eos=ignore_eos)
+    assert (output.text, output.finish_reason) == expected
