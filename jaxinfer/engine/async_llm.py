@@ -38,9 +38,12 @@ class AsyncLLM(BaseLLM):
                 for piece in output.outputs:
                     yield piece
 
-    async def submit(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> AsyncStream:
+    async def submit(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, caller: object = None
+    ) -> AsyncStream:
         """Checks and queues one request, so that a bad one is refused before anything streams."""
-        return self._start([await self._in_thread(self._intake.prepare, prompt, sampling_params)], AsyncStream)[0]
+        request = await self._in_thread(self._intake.prepare, prompt, sampling_params)
+        return self._start([request], AsyncStream, caller=caller)[0]
 
     async def wait_for_failure(self) -> EngineError:
         """Returns when the engine dies or is closed."""

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from numbers import Integral
@@ -141,8 +141,13 @@ class BaseLLM:
         conversations = [conversation_of(each, **template_options) for each in (messages if is_batch else [messages])]
         return self._prepare_batch(map(self._intake.prompts.encode, conversations), params)
 
-    def _start(self, requests: Sequence[Request], kind: type[AnyStream], *, whole: bool = False) -> list[AnyStream]:
+    def _start(
+        self, requests: Sequence[Request], kind: type[AnyStream], *, whole: bool = False, caller: object = None
+    ) -> list[AnyStream]:
+        if not isinstance(caller, Hashable):
+            raise RequestError(f"A caller must be hashable, as a name is; got a {type(caller).__name__}.")
         for request in requests:
+            request.caller = requests[0].caller if caller is None else caller
             request.mailbox.holds_until_finished = whole
             request.is_paced = not whole or len(requests) == 1
         streams = [kind(request.request_id, request.mailbox, self._abort) for request in requests]
@@ -194,9 +199,9 @@ class LLM(BaseLLM):
         """The completion in pieces. Leaving the loop early stops the request."""
         return _pieces(self.submit(prompt, sampling_params))
 
-    def submit(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Stream:
-        """Checks and queues one request, and returns at once."""
-        return self._start([self._intake.prepare(prompt, sampling_params)], Stream)[0]
+    def submit(self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, caller: object = None) -> Stream:
+        """Checks and queues one request, and returns at once. Those of one `caller` get one share of the batch."""
+        return self._start([self._intake.prepare(prompt, sampling_params)], Stream, caller=caller)[0]
 
     def _results(self, requests: list[Request], shows_progress: bool) -> list[RequestOutput]:
         with contextlib.ExitStack() as running:

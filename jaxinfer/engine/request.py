@@ -42,6 +42,8 @@ class Request:
     request_id: str = field(default_factory=lambda: os.urandom(16).hex())
     is_paced: bool = True
     """Whether someone waits on its next token, and not just on the end of a whole batch."""
+    caller: object = field(default_factory=object)
+    """Requests with the same one have one share of the batch between them."""
     choices: list["Choice"] = field(default_factory=list)
     prompt_scores: list[TokenResult] = field(default_factory=list)
 

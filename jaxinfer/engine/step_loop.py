@@ -97,7 +97,7 @@ class StepLoop:
         salt = b"" if self._prefix_caching else request.request_id.encode()
         request.choices = [Choice(request, index, salt) for index in range(request.params.n)]
         for choice in request.choices:
-            choice.caller = request
+            choice.caller = request.caller
             if choice.finish_reason:
                 self._urgent[request] = None
             else:

@@ -70,7 +70,7 @@ class Exchange(contextlib.ExitStack):
         self._hold_token_rules(len(prompts), params)
         self._hold(self.service.prompt_tokens, self.usage.prompt_tokens)
         for prompt in prompts:
-            stream = await self.service.llm.submit(prompt, params)
+            stream = await self.service.llm.submit(prompt, params, caller=self)
             self.callback(stream.abort)
             self._streams.append(stream)
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from jaxinfer import SamplingParams
 from tests.engine.fake import FakeRunner, Rig, unread
 from tests.engine.test_scheduler import TEXTS, assert_right
 
@@ -48,3 +49,11 @@ def test_with_one_slot_callers_take_turns(monkeypatch):
     later = rig.add(TEXTS[1][:5], max_tokens=5)
     rig.turn(3 * 5)
     assert_right(later)
+
+
+def test_the_prompts_of_one_call_have_one_share_between_them(load, tiny_model):
+    endless = SamplingParams(max_tokens=None, ignore_eos=True)
+    with load(tiny_model, max_num_seqs=2) as llm:
+        many = [llm.submit([1, 2, index], endless, caller="batch") for index in range(40)]
+        assert llm.submit([3, 4], SamplingParams(max_tokens=2)).result().finished
+        assert llm.stats().requests_waiting > len(many) // 2

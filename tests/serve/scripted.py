@@ -49,7 +49,7 @@ class ScriptedLLM:
         """With `then_wait`, a request stays open after its text until it is released or aborted."""
         self._script = SimpleNamespace(text=text, then_wait=then_wait, logprob=logprob)
 
-    async def submit(self, prompt, params):
+    async def submit(self, prompt, params, *, caller=None):
         self.streams.append(ScriptedStream(self, prompt.token_ids, params, self._script))
         return self.streams[-1]
 
