@@ -79,6 +79,12 @@ class EngineStats:
     preemptions_total: int = 0
     draft_tokens_total: int = 0
     accepted_draft_tokens_total: int = 0
+    prompt_cache_disk_hits_total: int = 0
+    """Sequences that went on from what the disk held."""
+    prompt_cache_disk_read_bytes_total: int = 0
+    prompt_cache_disk_written_bytes_total: int = 0
+    prompt_cache_disk_errors_total: int = 0
+    """Damaged files, and the failure that stopped writing."""
     steps_total: int = 0
     compilations_total: int = 0
     dispatch_seconds_total: float = 0.0

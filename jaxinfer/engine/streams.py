@@ -34,6 +34,10 @@ class Mailbox:
         self._output: RequestOutput | None = None
 
     @property
+    def unread_entries(self) -> int:
+        return self._unread_entries
+
+    @property
     def is_slow_to_take(self) -> bool:
         news = self._unread
         return self._unread_entries > _QUICK_ENTRIES or bool(news and news.prompt_scores)
@@ -107,6 +111,11 @@ class _Handle:
         self._mailbox = mailbox
         self._abort = abort
         self._is_over = False
+
+    @property
+    def unread_entries(self) -> int:
+        """Tokens and log-probabilities that have been made and not yet read."""
+        return self._mailbox.unread_entries
 
     def abort(self) -> None:
         """Ends the request after the step that is running. Its unfinished choices get the finish reason `abort`."""
