@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import json
+import os
 import queue
 import signal
 import subprocess
@@ -14,16 +15,17 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.text.messages import normalize_messages
+from jaxinfer.text.messages import normalize_messages, with_reasoning_for
 
 CPU_SECONDS = 5
 MEMORY_BYTES = 512 << 20
 MAX_PROMPT_CHARS = 32 << 20
 
-_ROLES = ("system", "user", "assistant", "tool")
+ROLES = ("system", "user", "assistant", "tool")
 _MAX_ROLES_CHECKED = 8  # each costs a search of the prompt
-_END_OF_MESSAGE = "JAXINFER_MESSAGE_ENDS_HERE "
+END_OF_MESSAGE = "JAXINFER_MESSAGE_ENDS_HERE "
 _idle_workers: queue.LifoQueue[subprocess.Popen[bytes]] = queue.LifoQueue()
+_parents_workers: list[queue.LifoQueue[subprocess.Popen[bytes]]] = []
 
 
 class TemplateRefusalError(RequestError):
@@ -59,39 +61,51 @@ def render_chat(
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> str:
     """With `continue_final_message` the prompt ends inside the last message, and no new turn is opened."""
-    template = choose_template(templates, with_tools=bool(tools))
-    if template is None:
-        raise RequestError("This model has no chat template. Give one with --chat-template, or send a plain prompt.")
-    conversation = normalize_messages(messages)
+    template = require_template(choose_template(templates, with_tools=bool(tools)))
+    conversation = with_reasoning_for(template, normalize_messages(messages))
     if continue_final_message:
-        conversation[-1]["content"] += _END_OF_MESSAGE
+        conversation[-1]["content"] += END_OF_MESSAGE
     variables = {
         **special_tokens,
-        "documents": None,
         **(chat_template_kwargs or {}),
         "messages": conversation,
         "tools": tools or None,
         "add_generation_prompt": add_generation_prompt and not continue_final_message,
     }
-    text = _render(template, variables)
+    text = run_template(template, variables)
     _check_roles(conversation, template, text)
-    return _cut_at_end_of_message(text) if continue_final_message else text
+    return cut_at_end_of_message(text) if continue_final_message else text
+
+
+def require_template(template: str | None) -> str:
+    if not template:
+        raise RequestError("This model has no chat template. Give one with --chat-template, or send a plain prompt.")
+    return template
+
+
+def run_template(template: str, variables: Mapping[str, Any]) -> str:
+    """The variables reach the template as they are."""
+    return _render(template, {"documents": None, **variables})
 
 
 def _check_roles(conversation: Sequence[Mapping[str, Any]], template: str, text: str) -> None:
     """Many templates pass over a role that they do not know, and the model would answer without that message."""
-    unusual = {message["role"]: index for index, message in enumerate(conversation) if message["role"] not in _ROLES}
+    unusual = {message["role"]: index for index, message in enumerate(conversation) if message["role"] not in ROLES}
     for role, index in islice(unusual.items(), _MAX_ROLES_CHECKED):
         is_known = f'"{role}"' in template or f"'{role}'" in template
         if not is_known and conversation[index]["content"].strip() not in text:
-            raise RequestError(
-                f"messages[{index}] has the role {role!r:.40}, which this model's chat template leaves out. "
-                f"Use one of {', '.join(_ROLES)}."
-            )
+            raise unknown_role_error(index, role)
 
 
-def _cut_at_end_of_message(text: str) -> str:
-    before, marker, after = text.rpartition(_END_OF_MESSAGE.strip())
+def unknown_role_error(index: int, role: str) -> RequestError:
+    return RequestError(
+        f"messages[{index}] has the role {role!r:.40}, which this model's chat template leaves out. "
+        f"Use one of {', '.join(ROLES)}."
+    )
+
+
+def cut_at_end_of_message(text: str) -> str:
+    before, marker, after = text.rpartition(END_OF_MESSAGE.strip())
     if not marker:
         raise RequestError("The chat template leaves out the last message, so it cannot be continued.")
     # A template that trimmed the marker's space would have trimmed the message's too.
@@ -145,6 +159,16 @@ def _take_worker() -> subprocess.Popen[bytes]:
 def _stop(worker: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(BrokenPipeError), worker:
         worker.kill()
+
+
+def _forget_idle_workers() -> None:
+    """A forked child starts its own. The parent's are kept referenced, since collecting them would warn."""
+    global _idle_workers
+    _parents_workers.append(_idle_workers)
+    _idle_workers = queue.LifoQueue()
+
+
+os.register_at_fork(after_in_child=_forget_idle_workers)
 
 
 @atexit.register

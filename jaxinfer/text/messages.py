@@ -1,5 +1,7 @@
 """Brings chat messages and tools, as clients write them, into the one shape that templates expect."""
 
+import base64
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,11 +10,16 @@ from jaxinfer.errors import RequestError
 
 _ROLE_SYNONYMS = {"developer": "system", "function": "tool"}
 _TEXT_FIELD_OF_PART = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_SENT_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_READ_REASONING_KEYS = (*_SENT_REASONING_KEYS, "thought")
+_MAX_LABEL_CHARS = 200
 
 
 def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Content becomes a string, tool arguments an object, and null fields go. The input is left as it was."""
+    """Content becomes a string, arguments an object, reasoning `reasoning_content`, and null fields go.
+
+    The input is left as it was.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message, each with a role and content.")
     return [_normalize(message, f"messages[{index}]") for index, message in enumerate(messages)]
@@ -30,25 +37,85 @@ def text_of(content: Any, where: str) -> str:
     return "\n".join(_text_of_part(part, f"{where}[{index}]") for index, part in enumerate(content))
 
 
+def text_of_result(content: Any, where: str) -> str:
+    """A client replays a tool's result in every later turn, so what the model cannot read is named, not refused."""
+    if isinstance(content, Mapping):
+        return json.dumps(content, ensure_ascii=False, default=str)
+    if not isinstance(content, list | tuple):
+        return text_of(content, where)
+    return "\n".join(_text_of_result_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+
+
+def text_of_document(part: Any, where: str) -> str | None:
+    """The title and text of a part that holds a document, in any protocol's shape. None if it holds no text."""
+    text: str | None
+    match part:
+        case {"type": "document", "source": {"type": "text", "data": str(data)}}:
+            text = data
+        case {"type": "document", "source": {"type": "content", "content": inner}} | {
+            "type": "search_result",
+            "content": inner,
+        }:
+            text = text_of_result(inner, where)
+        case {"type": "document", "source": {"type": "base64", "media_type": str(kind), "data": str(data)}}:
+            text = _decoded_text(f"data:{kind};base64,{data}")
+        case {"type": "file", "file": {"file_data": str(url)}} | {"type": "input_file", "file_data": str(url)}:
+            text = _decoded_text(url)
+        case {"type": "resource", "resource": {"text": str(data)}}:
+            text = data
+        case _:
+            return None
+    if text is None:
+        return None
+    about = (part.get(key) for key in ("source", "context"))
+    return "\n".join(filter(None, [_title(part), *(each for each in about if isinstance(each, str)), text]))
+
+
+def with_reasoning_for(template: str, messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Templates differ in the key under which they look for a message's reasoning."""
+    keys = [key for key in _READ_REASONING_KEYS if key in template]
+    return [
+        each | dict.fromkeys(keys, each["reasoning_content"]) if "reasoning_content" in each else each
+        for each in messages
+    ]
+
+
 def _normalize(message: Any, where: str) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
         raise RequestError(f"{where} must be an object with a role, such as system, user, assistant or tool.")
     result = {key: value for key, value in message.items() if value is not None}
     result["role"] = _ROLE_SYNONYMS.get(message["role"], message["role"])
-    result["content"] = text_of(message.get("content"), f"{where}.content")
+    content, thoughts = _without_thoughts(message.get("content"), f"{where}.content")
+    result["content"] = (text_of_result if result["role"] == "tool" else text_of)(content, f"{where}.content")
     # Templates test for the key, so an empty list must go too.
     if calls := result.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise RequestError(f"{where}.tool_calls must be a list.")
         result["tool_calls"] = [_normalize_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]
-    if reasoning := next((result[key] for key in _REASONING_FIELDS if key in result), None):
-        result |= {"reasoning_content": reasoning, "thinking": result.get("thinking", reasoning)}
+    sent = [text_of(result.pop(key, None), f"{where}.{key}") for key in _SENT_REASONING_KEYS]
+    if reasoning := next(filter(None, sent), thoughts):
+        result["reasoning_content"] = reasoning
     return result
+
+
+def _without_thoughts(content: Any, where: str) -> tuple[Any, str]:
+    """Mistral's clients send reasoning as parts of the content."""
+    if not isinstance(content, list | tuple):
+        return content, ""
+    others, thoughts = [], []
+    for index, part in enumerate(content):
+        if isinstance(part, Mapping) and part.get("type") == "thinking":
+            thoughts.append(text_of(part.get("thinking"), f"{where}[{index}].thinking"))
+        else:
+            others.append(part)
+    return others, "\n".join(thoughts)
 
 
 def _text_of_part(part: Any, where: str) -> str:
     if isinstance(part, str):
         return part
+    if (document := text_of_document(part, where)) is not None:
+        return document
     kind = part.get("type", "text") if isinstance(part, Mapping) else None
     if not isinstance(kind, str) or kind not in _TEXT_FIELD_OF_PART:
         raise RequestError(f"{where} has type {kind!r:.40}, but this model reads only text.")
@@ -57,20 +124,54 @@ def _text_of_part(part: Any, where: str) -> str:
     return text
 
 
+def _text_of_result_part(part: Any, where: str) -> str:
+    match part:
+        case {"type": "tool_reference", "tool_name": str(name)}:
+            return f"[The tool {name} is available.]"
+        case {"type": str(kind)} if kind not in _TEXT_FIELD_OF_PART:
+            if (document := text_of_document(part, where)) is not None:
+                return document
+            noun = kind.removeprefix("input_").removesuffix("_url")
+            label = f"{noun} {_title(part)}".strip()[:_MAX_LABEL_CHARS]
+            return f"[{label} left out: this model reads only text]"
+    return _text_of_part(part, where)
+
+
+def _title(part: Mapping[str, Any]) -> str:
+    match part:
+        case {"title": str(title)} | {"filename": str(title)} | {"file": {"filename": str(title)}}:
+            return title
+    return ""
+
+
+def _decoded_text(data_url: str) -> str | None:
+    header, _, data = data_url.partition(",")
+    if not header.startswith(("data:text/", "data:application/json")) or not header.endswith(";base64"):
+        return None
+    try:
+        return base64.b64decode(data).decode()
+    except ValueError:
+        return None
+
+
 def _normalize_call(call: Any, where: str) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError(f"{where} must have a function with a name.")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments.strip() or "{}") or {}
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"{where}.function.arguments is not valid JSON: {error}.") from None
-    if not isinstance(arguments, Mapping):
-        raise RequestError(f"{where}.function.arguments must be a JSON object.")
+    arguments = _read_arguments(function.get("arguments"))
     known = {key: value for key, value in call.items() if value is not None}
     return {"type": "function", **known, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _read_arguments(sent: Any) -> Mapping[str, Any]:
+    """A model may have written them badly, or been cut off, and the client replays them in every later turn."""
+    value = sent
+    if isinstance(sent, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(sent.strip() or "{}", strict=False)
+    if value is None or isinstance(value, Mapping):
+        return value or {}
+    return {"invalid_arguments": sent}
 
 
 def _normalize_tool(tool: Any, where: str) -> dict[str, Any]:

@@ -1,45 +1,114 @@
-"""Turns a conversation into a prompt, by way of a chat template that may not take it as it stands."""
+"""Turns a conversation into a prompt that holds all of it, though its chat template may not take it as it stands."""
 
 import contextlib
-from functools import partial
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from jaxinfer.text.chat_template import TemplateRefusalError, reads_tools
+from jaxinfer.errors import RequestError
+from jaxinfer.text.chat_template import (
+    ROLES,
+    TemplateRefusalError,
+    cut_at_end_of_message,
+    require_template,
+    unknown_role_error,
+)
 from jaxinfer.text.conversation import Conversation
+from jaxinfer.text.effort import in_template_terms
 from jaxinfer.text.messages import normalize_messages
-from jaxinfer.text.rearrange import no_late_system_message, one_system_message, with_plain_types
+from jaxinfer.text.presence import with_sources
+from jaxinfer.text.quirks import learn_quirks
+from jaxinfer.text.rearrange import Messages
+from jaxinfer.text.repairs import LeftOutError, Rendering, Repair
 from jaxinfer.text.tokenizer import Tokenizer
-from jaxinfer.text.tools.fallback import inline_calls, inline_tools
-from jaxinfer.text.tools.syntax import ToolSyntax
+from jaxinfer.text.tools.syntax import ToolCall, ToolSyntax
+
+_FAILURES = (TemplateRefusalError, LeftOutError)
+_GREETING = with_sources([{"role": "user", "content": "Hi"}])
+_TIDY = (
+    Repair.NO_LATE_SYSTEM
+    | Repair.ONE_SYSTEM
+    | Repair.USER_FIRST
+    | Repair.JOIN_USERS
+    | Repair.JOIN_ASSISTANTS
+    | Repair.INLINE_STRAY_RESULTS
+    | Repair.INLINE_UNANSWERED_CALLS
+    | Repair.NO_EMPTY_CONTENT
+)
+# Each adds to those before it. After the last, there are only a user and an assistant who take turns.
+_LAST_RESORTS = (Repair.HIDE_MARKERS, _TIDY, Repair.INLINE_CALLS | Repair.INLINE_RESULTS, Repair.NO_SYSTEM)
 
 
 def render_conversation(
     tokenizer: Tokenizer, conversation: Conversation, tools: list[Any], template: str, syntax: ToolSyntax
 ) -> str:
-    messages = normalize_messages(conversation.messages)
-    if not reads_tools(template):
-        messages, tools = inline_tools(messages, tools if conversation.tool_choice.allowed else [], syntax), []
-    elif "tool_calls" not in template:  # LFM2's lists the tools, and leaves the calls out.
-        messages = inline_calls(messages, syntax)
-    for message in messages:
-        for holder, key in [(message, "tool_call_id"), *((call, "id") for call in message.get("tool_calls", ()))]:
-            if key in holder:
-                holder[key] = syntax.template_call_id(str(holder[key]))
-    render = partial(
-        tokenizer.apply_chat_template,
-        add_generation_prompt=conversation.add_generation_prompt,
-        continue_final_message=conversation.continue_final_message,
-        chat_template_kwargs=conversation.template_kwargs,
+    """Once the template's quirks are known, this renders once, unless the conversation trips it in some other way."""
+    continues = conversation.continue_final_message
+    rendering = Rendering(
+        template=require_template(template),
+        messages=with_sources(normalize_messages(conversation.messages)),
+        tools=tools,
+        write=lambda name, arguments: syntax.write(ToolCall(name, arguments)),
+        variables={
+            **tokenizer.special_tokens,
+            **in_template_terms(tokenizer, template, conversation.template_kwargs),
+            "add_generation_prompt": conversation.add_generation_prompt and not continues,
+        },
+        may_call=conversation.tool_choice.allowed,
+        marks_end=continues,
     )
-    try:
-        return render(messages, tools=tools)
-    except TemplateRefusalError as error:
-        refusal = error
-    rearranged = syntax.rearrange(no_late_system_message(one_system_message(messages)))
-    if rearranged != messages:
-        with contextlib.suppress(TemplateRefusalError):
-            return render(rearranged, tools=tools)
-    if (plain_tools := list(map(with_plain_types, tools))) != tools:
-        with contextlib.suppress(TemplateRefusalError):
-            return render(rearranged, tools=plain_tools)
-    raise refusal
+    prompt = _render(rendering, learn_quirks(tokenizer, template, with_tools=bool(tools)))
+    return cut_at_end_of_message(prompt) if continues else prompt
+
+
+def _render(rendering: Rendering, quirks: Repair) -> str:
+    for repairs in _attempts(rendering, quirks):
+        try:
+            return rendering.attempt(repairs)
+        except _FAILURES as error:
+            failure = error.with_traceback(None)
+    raise failure if isinstance(failure, LeftOutError) else _named(failure, rendering, repairs)
+
+
+def _named(refusal: RequestError, rendering: Rendering, repairs: Repair) -> RequestError:
+    """Finds the message at which the template raises, by halving."""
+
+    def is_refused(messages: Messages) -> bool:
+        try:
+            replace(rendering, messages=messages, marks_end=False).attempt(repairs)
+        except _FAILURES as error:
+            return isinstance(error, TemplateRefusalError)
+        return False
+
+    if is_refused(_GREETING):
+        return refusal
+    messages = rendering.messages
+    index = bisect_left(range(len(messages) - 1), True, key=lambda last: is_refused(messages[: last + 1]))
+    if (role := messages[index]["role"]) not in ROLES:
+        return unknown_role_error(index, role)
+    return TemplateRefusalError(
+        f"This model's chat template takes messages[{index}], whose role is {role}, in no form. "
+        f"Remove it, or use another --chat-template. {refusal}"
+    )
+
+
+def _attempts(rendering: Rendering, repairs: Repair) -> Iterator[Repair]:
+    yield repairs
+    if rendering.tools and (for_tools := _repair_for_tools(rendering, repairs)):
+        repairs |= for_tools
+        yield repairs
+    for more in _LAST_RESORTS:
+        if more not in repairs:
+            repairs |= more
+            yield repairs
+
+
+def _repair_for_tools(rendering: Rendering, repairs: Repair) -> Repair:
+    """Tools are tried alone, so that a fault in a later message does not change how they are written."""
+    alone = replace(rendering, messages=_GREETING, marks_end=False)
+    for repair in (Repair.NONE, Repair.PLAIN_TYPES, Repair.DESCRIBE_TOOLS | Repair.EMPTY_TOOLS):
+        with contextlib.suppress(*_FAILURES):
+            alone.attempt(repairs | repair)
+            return repair
+    return Repair.NONE

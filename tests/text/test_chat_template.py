@@ -104,7 +104,7 @@ def test_messages_are_normalized_without_changing_the_callers():
         ([{"content": "Hi"}], "role"),
         ([{"role": "user", "content": 3}], r"messages\[0\].content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "only text"),
-        ([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], "not valid JSON"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"arguments": "{}"}}]}], "a function with a name"),
     ],
 )
 def test_malformed_messages_are_named(messages, message):

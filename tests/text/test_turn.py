@@ -314,8 +314,6 @@ def test_opening_system_messages_are_joined_only_for_a_template_that_refuses_sev
     opening = [{"role": "system", "content": "Be brief."}, {"role": "developer", "content": "Be kind."}]
     assert "[INST]Be brief.\n\nBe kind.\n\nHi[/INST]" in prompt_of("Mistral", *opening, *HI)
     assert "<|im_start|>system\nBe kind." in prompt_of("Qwen2.5", *opening, *HI)
-    with pytest.raises(RequestError, match="must alternate"):
-        prompt_of("Mistral", *opening, *HI, *HI)
 
 
 @pytest.mark.parametrize("mention", ["You have no tools.", "{{ messages[0].tools }}", "{{ messages[0]['tools'] }}"])
