@@ -1,5 +1,7 @@
 """The table of routes, and the middleware around it."""
 
+from functools import partial
+
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -12,29 +14,37 @@ from jaxinfer.serve.anthropic.messages import count_tokens, create_message
 from jaxinfer.serve.anthropic.requests import CountTokensRequest, MessagesRequest
 from jaxinfer.serve.body import Shape
 from jaxinfer.serve.endpoint import Endpoint, Handler
-from jaxinfer.serve.errors import HttpError, error_response
+from jaxinfer.serve.errors import HttpError, as_http_error, error_response
 from jaxinfer.serve.middleware import RecordRequests, RequireKey
 from jaxinfer.serve.openai.chat import create_chat_completion
 from jaxinfer.serve.openai.completions import create_completion
 from jaxinfer.serve.openai.requests import ChatRequest, CompletionRequest
+from jaxinfer.serve.responses.create import ResponseCreation
+from jaxinfer.serve.responses.requests import InputRequest, ResponseRequest
+from jaxinfer.serve.responses.retrieval import StoredResponseRoutes
+from jaxinfer.serve.responses.store import ResponseStore
 from jaxinfer.serve.service import Service
 from jaxinfer.serve.status import PAGE_FILES, StatusRoutes, page_route
 from jaxinfer.serve.tokenization import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
 
-_POST_ROUTES: dict[str, tuple[type[Shape], Handler]] = {
-    "/v1/chat/completions": (ChatRequest, create_chat_completion),
-    "/v1/completions": (CompletionRequest, create_completion),
-    "/v1/messages": (MessagesRequest, create_message),
-    "/v1/messages/count_tokens": (CountTokensRequest, count_tokens),
-    "/tokenize": (TokenizeRequest, tokenize),
-    "/detokenize": (DetokenizeRequest, detokenize),
-}
-
 
 def create_app(service: Service) -> ASGIApp:
-    status = StatusRoutes(service)
+    status, store = StatusRoutes(service), ResponseStore(service.memory.stored)
+    responses, stored = ResponseCreation(store), StoredResponseRoutes(service, store)
+    posts: dict[str, tuple[type[Shape], Handler]] = {
+        "/v1/chat/completions": (ChatRequest, create_chat_completion),
+        "/v1/completions": (CompletionRequest, create_completion),
+        "/v1/responses": (ResponseRequest, responses.create),
+        "/v1/responses/input_tokens": (InputRequest, responses.count_tokens),
+        "/v1/messages": (MessagesRequest, create_message),
+        "/v1/messages/count_tokens": (CountTokensRequest, count_tokens),
+        "/tokenize": (TokenizeRequest, tokenize),
+        "/detokenize": (DetokenizeRequest, detokenize),
+    }
     routes = [
-        *(Route(path, Endpoint(service, *route), methods=["POST"]) for path, route in _POST_ROUTES.items()),
+        *(Route(path, Endpoint(service, *route), methods=["POST"]) for path, route in posts.items()),
+        Route("/v1/responses/{id}", stored.response, methods=["GET", "DELETE"]),
+        Route("/v1/responses/{id}/input_items", stored.input_items),
         Route("/v1/models", status.models),
         Route("/v1/models/{name:path}", status.model),
         Route("/health", status.health),
@@ -42,19 +52,24 @@ def create_app(service: Service) -> ASGIApp:
         Route("/metrics", status.metrics),
         *(Route(path, page_route(*file)) for path, file in PAGE_FILES.items()),
     ]
-    app: ASGIApp = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
+    no_such_route = partial(_no_such_route, ", ".join(posts))
+    app: ASGIApp = Starlette(routes=routes, exception_handlers={HTTPException: no_such_route, HttpError: _refusal})
     if key := service.options.api_key:
         app = RequireKey(app, key, public_paths={"/health", *PAGE_FILES})
     # Outside the key, since a browser's preflight carries none.
     if origins := [origin.rstrip("/") for origin in service.options.allowed_origins]:
-        app = CORSMiddleware(app, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+        app = CORSMiddleware(app, allow_origins=origins, allow_methods=["GET", "POST", "DELETE"], allow_headers=["*"])
     return RecordRequests(app, service.metrics, {route.path for route in routes})
 
 
-async def _no_such_route(request: Request, error: Exception) -> Response:
+async def _refusal(request: Request, error: Exception) -> Response:
+    return error_response(as_http_error(error), request.scope["path"])
+
+
+async def _no_such_route(post_paths: str, request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     path = request.scope["path"]
-    message = f"There is no route {request.method} {path[:100]}. POST goes to {', '.join(_POST_ROUTES)}."
+    message = f"There is no route {request.method} {path[:100]}. POST goes to {post_paths}."
     response = error_response(HttpError(error.status_code, message), path)
     response.headers.update(error.headers or {})
     return response

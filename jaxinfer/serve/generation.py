@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxinfer.engine.outputs import CompletionOutput
 from jaxinfer.engine.sampling_params import SamplingParams, StructuredOutputsParams
+from jaxinfer.errors import PromptTooLongError
 from jaxinfer.serve.exchange import Exchange
 from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.prompt import PreparedPrompt
@@ -46,6 +47,14 @@ class ChoiceReader:
     def _push(self, choice: CompletionOutput) -> list[Piece]:
         is_cut = choice.finish_reason == "length" or isinstance(choice.stop_reason, str)
         return self._parser.push(choice.text, last=choice.finish_reason is not None, cut=is_cut)
+
+
+async def count_prompt_tokens(exchange: Exchange, conversation: Conversation) -> int:
+    """The count is exact for any conversation that could fit the context, and an estimate for one far over it."""
+    try:
+        return len((await exchange.in_thread(exchange.service.prompts.encode, conversation)).token_ids)
+    except PromptTooLongError as error:
+        return error.tokens
 
 
 async def start_turn(

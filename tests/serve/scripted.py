@@ -1,6 +1,7 @@
 """An engine that says what it is told to, for replies that no small model would choose to give."""
 
 import asyncio
+import json
 import time
 from types import SimpleNamespace
 
@@ -27,6 +28,10 @@ PLAN = {
     "disk": {"weights_bytes": 0, "checkpoint_bytes": 0},
     "notes": [],
 }
+
+
+def hermes_call(name, /, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
 
 
 class ScriptedLLM:
@@ -70,6 +75,8 @@ class ScriptedLLM:
 
 class ScriptedStream:
     unread_entries = 0
+    error = None
+    """Set while the stream waits, it is raised."""
 
     def __init__(self, llm, prompt_token_ids, params, script):
         self.prompt_token_ids = prompt_token_ids
@@ -104,6 +111,8 @@ class ScriptedStream:
             await asyncio.sleep(0)
             is_end = token_id == tokenizer.eos_token_id
             while is_end and not self.is_released:
+                if self.error:
+                    raise self.error
                 await asyncio.sleep(0.01)
             self.tokens_read += 1
             finish = "stop" if is_end else "length" if self.tokens_read == self.params.max_tokens else None

@@ -4,10 +4,9 @@ import secrets
 from collections.abc import AsyncGenerator, Iterator
 
 from jaxinfer.engine.outputs import CompletionOutput
-from jaxinfer.errors import PromptTooLongError
 from jaxinfer.serve.anthropic.requests import CountTokensRequest, MessagesRequest
 from jaxinfer.serve.exchange import Exchange, Usage
-from jaxinfer.serve.generation import ChoiceReader, WholePiece, parsed_outputs, start_turn
+from jaxinfer.serve.generation import ChoiceReader, WholePiece, count_prompt_tokens, parsed_outputs, start_turn
 from jaxinfer.serve.wire import EventStream, Json, named_event
 from jaxinfer.text.reasoning import Reasoning
 from jaxinfer.text.tools.syntax import ToolCall, ToolCallArguments, ToolCallStart
@@ -18,12 +17,7 @@ _SIGNATURE = "unsigned"
 
 
 async def count_tokens(exchange: Exchange, request: CountTokensRequest) -> Json:
-    """The count is exact for any conversation that could fit the context, and an estimate for one far over it."""
-    try:
-        prompt = await exchange.in_thread(lambda: exchange.service.prompts.encode(request.conversation()))
-    except PromptTooLongError as error:
-        return {"input_tokens": error.tokens}
-    return {"input_tokens": len(prompt.token_ids)}
+    return {"input_tokens": await count_prompt_tokens(exchange, await exchange.in_thread(request.conversation))}
 
 
 async def create_message(exchange: Exchange, request: MessagesRequest) -> Json | EventStream:
