@@ -1,14 +1,17 @@
 """A model's files, on disk or still on the hub, behind one way of reading them."""
 
+import errno
 import mmap
 import os
+import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from io import FileIO
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,6 +22,7 @@ from jaxinfer.formats.changes import Stamp, Watch
 LFS_POINTER_START = b"version https://git-lfs"
 MAX_LFS_POINTER_BYTES = 1024
 WINDOW_BYTES = 4 << 20
+MOST_BUFFERS_PER_WRITE = 1024
 
 
 class Remote(Protocol):
@@ -90,9 +94,10 @@ class ModelFile:
         """Fills each of `rows` from a place `stride_bytes` after the one before. The file must be on disk.
 
         Mapping a small window at a time is several times faster than a `pread` for each row, or one through the gaps.
+        The system copies from the window, by way of a scratch file. If we did, a truncation would kill us with SIGBUS.
         """
-        band_rows = max(1, WINDOW_BYTES // stride_bytes)
-        with self._opened() as descriptor:
+        band_rows = min(max(1, WINDOW_BYTES // stride_bytes), MOST_BUFFERS_PER_WRITE)
+        with self._opened() as descriptor, _scratch_file() as scratch:
             for first in range(0, len(rows), band_rows):
                 band = rows[first : first + band_rows]
                 start = offset + first * stride_bytes
@@ -104,7 +109,15 @@ class ModelFile:
                     raise self._shrunk() from None
                 with window:
                     window.madvise(mmap.MADV_WILLNEED)
-                    band[:] = np.ndarray(band.shape, band.dtype, window, skipped, (stride_bytes, band.itemsize))
+                    shape, strides = (len(band), band[0].nbytes), (stride_bytes, 1)
+                    parts: list[Any] = list(np.ndarray(shape, np.uint8, window, skipped, strides))
+                    try:
+                        copied_bytes = os.pwritev(scratch.fileno(), parts, 0)
+                    finally:
+                        parts.clear()  # A window cannot be closed while it is referred to.
+                if copied_bytes < band.nbytes:
+                    raise self._shrunk()
+                os.preadv(scratch.fileno(), [band.reshape(-1).view(np.uint8).data], 0)
 
     def refuse_lfs_pointer(self) -> None:
         if self.size <= MAX_LFS_POINTER_BYTES and self.read(0, self.size).startswith(LFS_POINTER_START):
@@ -123,6 +136,8 @@ class ModelFile:
         except FileNotFoundError as error:
             raise self._changed("moved or deleted") from error
         except OSError as error:
+            if error.errno == errno.EFAULT:
+                raise self._shrunk() from error
             raise CheckpointError(f"Cannot read {self.path}: {error.strerror}.") from error
         if not self.watch.is_unchanged(self.path, status):
             raise self._changed("replaced or modified")
@@ -141,6 +156,10 @@ class ModelFile:
                 f"{self.name} has {self.size:,} bytes, but bytes {offset:,} to {offset + count:,} are needed. "
                 "It is cut short or damaged; download it again."
             )
+
+
+def _scratch_file() -> IO[bytes]:
+    return FileIO(os.memfd_create("jaxinfer"), "r+") if sys.platform == "linux" else tempfile.TemporaryFile()
 
 
 class KeptFiles:
