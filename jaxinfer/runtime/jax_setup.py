@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
@@ -15,6 +14,7 @@ from jaxinfer.hardware.host import cache_folder, is_wsl
 from jaxinfer.planner.layout import Layout
 from jaxinfer.runtime import probe
 from jaxinfer.runtime.backend import start_cuda
+from jaxinfer.runtime.compilation_cache import keep_programs_in
 
 LEAST_CPU_DEVICES = 8
 _SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
@@ -141,21 +141,8 @@ def _local_indexes(layout: Layout, hosts: int) -> list[int]:
 @cache
 def _prepare_compilation() -> None:
     jax.monitoring.register_event_duration_secs_listener(_count_compilation)
-    if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-        return
-    folder = cache_folder() / "compiled"
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        logger.warning(
-            "Cannot write to %s (%s), so every start compiles afresh. JAXINFER_CACHE_DIR names another folder.",
-            folder,
-            error.strerror,
-        )
-        return
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        keep_programs_in(cache_folder() / "compiled")
 
 
 def _count_compilation(event: str, duration_secs: float, **_: Any) -> None:
