@@ -79,7 +79,7 @@ def forward(ids):
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch, tmp_path):
-    monkeypatch.setattr("jaxinfer.runtime.weights.disk.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("jaxinfer.runtime.weights.store.cache_folder", lambda: tmp_path / "cache")
     monkeypatch.setitem(ARCHITECTURES, "odd", ODD)
 
 

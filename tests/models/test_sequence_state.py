@@ -104,7 +104,7 @@ def forward(weights, mixers, ids):
 def write(tmp_path, monkeypatch):
     """Writes a model with these mixers, one for each layer, and gives its folder and its numpy forward pass."""
     monkeypatch.setitem(ARCHITECTURES, "summing", Architecture(build))
-    monkeypatch.setattr("jaxinfer.runtime.weights.disk.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("jaxinfer.runtime.weights.store.cache_folder", lambda: tmp_path / "cache")
 
     def write(*mixers):
         folder = write_tiny_model(tmp_path / "model", "summing", mixers=list(mixers), num_hidden_layers=len(mixers))

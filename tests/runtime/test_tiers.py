@@ -8,7 +8,8 @@ import pytest
 
 from jaxinfer import DoesNotFitError, EngineError
 from jaxinfer.runtime.host_memory import Pins
-from jaxinfer.runtime.weights import disk
+from jaxinfer.runtime.weights import packed_folder, store
+from jaxinfer.runtime.weights.disk import PackedFile
 from jaxinfer.runtime.weights.reader import WeightReader
 from jaxinfer.runtime.weights.store import WeightStore
 from tests.scoring import ARCHITECTURES, assert_matches_transformers, expected, running, score, submit
@@ -17,7 +18,7 @@ from tests.tiny import write_tiny_model
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(disk, "cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr(store, "cache_folder", lambda: tmp_path / "cache")
     return tmp_path / "cache" / "weights"
 
 
@@ -79,23 +80,19 @@ def test_the_disk_is_charged_for_the_files_that_are_written_and_not_for_the_embe
 
 
 def test_a_full_disk_is_refused_before_anything_is_written(cache, monkeypatch):
-    monkeypatch.setattr(disk, "free_disk_bytes", lambda _: 1000)
+    monkeypatch.setattr(packed_folder, "free_disk_bytes", lambda _: 1000)
     with pytest.raises(DoesNotFitError, match="JAXINFER_CACHE_DIR"), running(ARCHITECTURES / "qwen3_moe", tier="disk"):
         pass
     assert not cache.exists()
 
 
 @pytest.mark.smoke
-def test_a_failed_step_leaves_the_runner_usable(cache):
+def test_a_failed_step_leaves_the_runner_usable(cache, monkeypatch):
     case = expected("qwen3_moe")
     with running(ARCHITECTURES / "qwen3_moe", tier="disk") as runner:
-        contents = {file: file.read_bytes() for file in cache.iterdir()}
-        for file in contents:
-            file.write_bytes(b"")
-        with pytest.raises(EngineError, match="cut short"):
+        with monkeypatch.context() as patched, pytest.raises(EngineError, match="does not read back"):
+            patched.setattr(PackedFile, "_read_intact", lambda *_: False)
             score(runner, case["ids"])
-        for file, content in contents.items():
-            file.write_bytes(content)
         np.testing.assert_allclose(score(runner, case["ids"]), case["logprobs"], rtol=0, atol=0.01)
 
 

@@ -1,74 +1,84 @@
 """Weights that stay on disk: packed once into a cache folder, then read into bounded buffers for each step."""
 
-import hashlib
+import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, islice
 
+import jax
 import numpy as np
 
-from jaxinfer import __version__
-from jaxinfer.errors import DoesNotFitError, EngineError
-from jaxinfer.hardware.host import cache_folder, free_disk_bytes
+from jaxinfer.errors import EngineError
+from jaxinfer.formats.changes import Stamp
 from jaxinfer.models.description import SECTOR_BYTES, ModelDescription
+from jaxinfer.models.weights import Matrix
 from jaxinfer.quant.encoding import round_up
 from jaxinfer.runtime import host_memory
+from jaxinfer.runtime.devices import DeviceGroup
 from jaxinfer.runtime.stages import Stage
-from jaxinfer.runtime.weights.reader import Pieces
-from jaxinfer.units import format_bytes
+from jaxinfer.runtime.weights.packed_folder import PackedFolder
+from jaxinfer.runtime.weights.reader import Pieces, WeightReader
 
-_ELSEWHERE = "Free some space, or set JAXINFER_CACHE_DIR to a folder on another disk."
+_NO_EXPERT = -1
+
+logger = logging.getLogger(__name__)
 
 
 class PackedFile:
-    """A stage's arrays, each device's piece in turn, every one starting on a sector."""
+    """A stage's arrays, each device's piece in turn, every one starting on a sector.
 
-    def __init__(self, description: ModelDescription, stage: Stage, devices: int) -> None:
+    A piece, or one expert's part of it, is a *span*, and has a checksum. A span is checked when it is first read, so a
+    start reads no more than its steps need, and again whenever the file has been written to.
+    """
+
+    def __init__(self, folder: PackedFolder, model: ModelDescription, stage: Stage, group: DeviceGroup) -> None:
+        self._folder, self._model, self._stage, self._group = folder, model, stage, group
         self._specs = [array.piece for array in stage.blueprint.arrays]
-        self._devices = devices
-        sizes = [round_up(spec.nbytes, SECTOR_BYTES) for spec in self._specs for _ in range(devices)]
+        sizes = [round_up(spec.nbytes, SECTOR_BYTES) for spec in self._specs for _ in range(group.size)]
         *self._offsets, self.nbytes = accumulate(sizes, initial=0)
-        contents = repr((__version__, description.checkpoint.fingerprint, stage.weights, self._specs, devices))
-        self.path = cache_folder() / "weights" / hashlib.sha256(contents.encode()).hexdigest()
+        self._array_counts = [len(jax.tree.leaves(model.arrays(weight, group.size))) for weight in stage.weights]
+        self._expert_counts = [
+            len(weight.sources) if isinstance(weight, Matrix) and weight.stacked else 0
+            for weight, count in zip(stage.weights, self._array_counts, strict=True)
+            for _ in range(count * group.size)
+        ]
+        self._starts, self._stops, self._experts = np.array(list(self._spans()), np.int64).T
+        self._checksums, self._is_checked = np.zeros(0, np.uint32), np.zeros(len(self._starts), bool)
+        self.path = folder.path_for(stage.weights, self._specs, group.size)
+        self.past_page_cache = False
         self._descriptor = -1
+        self._stamp: Stamp | None = None
 
-    @property
-    def is_written(self) -> bool:
-        return os.path.isfile(self.path) and self.path.stat().st_size == self.nbytes
+    def open(self) -> bool:
+        """False if the file has to be written first."""
+        self.close()
+        with suppress(OSError, ValueError):
+            self._checksums = np.frombuffer(self._folder.checksums_of(self.path).read_bytes(), np.uint32)
+            if self.path.stat().st_size == self.nbytes and len(self._checksums) == len(self._starts):
+                self._open_descriptor()
+        return self._descriptor >= 0
 
-    def write(self, arrays: Iterator[Pieces]) -> None:
-        """The file appears only when it is whole. What a killed writer left is overwritten by the next."""
-        from filelock import FileLock
-
-        partial = self.path.with_suffix(".partial")
+    def write(self, reader: WeightReader, slot: np.ndarray | None = None) -> None:
+        """The file appears only when it is whole, and is then open. Given a `slot`, weights are put together there."""
+        partial, checksums = self.path.with_suffix(".partial"), []
         try:
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with FileLock(cache_folder() / "weights.lock"):
-                if self.is_written:
-                    return
-                try:
-                    with partial.open("wb") as file:
-                        for pieces in arrays:
-                            for piece in pieces.values():
-                                file.write(piece.reshape(-1).view(np.uint8).data)
-                                file.write(bytes(-piece.nbytes % SECTOR_BYTES))
-                        file.flush()
-                        os.fsync(file.fileno())
-                    partial.replace(self.path)
-                finally:
-                    partial.unlink(missing_ok=True)
-        except OSError as error:
-            raise DoesNotFitError(
-                f"Cannot write weights to {self.path.parent}: {error.strerror}. {_ELSEWHERE}"
-            ) from error
-
-    def open(self, *, past_page_cache: bool) -> None:
-        if past_page_cache:
-            with suppress(AttributeError, OSError):  # Not every system or file system can.
-                self._descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECT)
-                return
-        self._descriptor = os.open(self.path, os.O_RDONLY)
+            with partial.open("wb") as file:
+                for piece, experts in zip(self._packed_pieces(reader, slot), self._expert_counts, strict=True):
+                    data = piece.reshape(-1).view(np.uint8)
+                    checksums += map(_checksum, data.reshape(experts or 1, -1))
+                    file.write(data.data)
+                    file.write(bytes(-piece.nbytes % SECTOR_BYTES))
+                file.flush()
+                os.fsync(file.fileno())
+            self._checksums = np.array(checksums, np.uint32)
+            self._folder.checksums_of(self.path).write_bytes(self._checksums.tobytes())
+            partial.replace(self.path)
+        finally:
+            partial.unlink(missing_ok=True)
+        self._open_descriptor()
 
     def close(self) -> None:
         if self._descriptor >= 0:
@@ -76,37 +86,102 @@ class PackedFile:
             self._descriptor = -1
 
     def read_all(self, slot: np.ndarray) -> None:
-        self._read(slot, 0, self.nbytes)
+        self._read(slot, np.arange(len(self._starts)), [(0, self.nbytes)])
 
-    def read_arrays(self, slot: np.ndarray, indexes: Iterable[int], experts: Sequence[int] | None = None) -> None:
-        """Some arrays, or some experts of them. The rest of the slot stays as it was."""
-        for index in indexes:
-            spec = self._specs[index]
-            size = spec.nbytes if experts is None else spec.nbytes // spec.shape[0]
-            for offset in self._offsets[index * self._devices : (index + 1) * self._devices]:
-                for expert in [0] if experts is None else experts:
-                    self._read(slot, offset + expert * size, offset + (expert + 1) * size)
+    def read_experts(self, slot: np.ndarray, experts: Sequence[int]) -> None:
+        """The rest of the slot stays as it was."""
+        spans = np.flatnonzero(np.isin(self._experts, experts))
+        self._read(slot, spans, list(zip(self._starts[spans].tolist(), self._stops[spans].tolist(), strict=True)))
+
+    def read_all_but_experts(self, slot: np.ndarray) -> None:
+        self.read_experts(slot, [_NO_EXPERT])
 
     def arrays_in(self, slot: np.ndarray) -> list[Pieces]:
         offsets = iter(self._offsets)
         return [
-            {share: host_memory.view(slot, next(offsets), spec) for share in range(self._devices)}
+            {share: host_memory.view(slot, next(offsets), spec) for share in range(self._group.size)}
             for spec in self._specs
         ]
 
-    def _read(self, slot: np.ndarray, start: int, stop: int) -> None:
-        start, stop = start - start % SECTOR_BYTES, round_up(stop, SECTOR_BYTES)
-        while start < stop:
-            count = os.preadv(self._descriptor, [slot[start:stop].data], start)
-            if not count:
-                raise EngineError(f"{self.path} was cut short while in use. Start again to rebuild it.")
-            start += count
+    def _spans(self) -> Iterator[tuple[int, int, int]]:
+        for piece, (offset, experts) in enumerate(zip(self._offsets, self._expert_counts, strict=True)):
+            size = self._specs[piece // self._group.size].nbytes // (experts or 1)
+            for index in range(experts or 1):
+                yield offset + index * size, offset + (index + 1) * size, index if experts else _NO_EXPERT
+
+    def _packed_pieces(self, reader: WeightReader, slot: np.ndarray | None) -> Iterator[np.ndarray]:
+        room: Iterator[Pieces] = iter(())
+        if slot is not None:
+            slot[: self.nbytes] = 0
+            # The reader fills only one copy of a replicated array.
+            room = (
+                dict.fromkeys(pieces, pieces[0]) if array.dimension is None else pieces
+                for array, pieces in zip(self._stage.blueprint.arrays, self.arrays_in(slot), strict=True)
+            )
+        for weight, count in zip(self._stage.weights, self._array_counts, strict=True):
+            for pieces in reader.read(weight, list(islice(room, count))):
+                yield from pieces.values()
+
+    def _open_descriptor(self) -> None:
+        if self.past_page_cache:
+            with suppress(AttributeError, OSError):  # Not every system or file system can.
+                self._descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECT)
+                return
+        self._descriptor = os.open(self.path, os.O_RDONLY)
+
+    def _read(self, slot: np.ndarray, spans: np.ndarray, ranges: Sequence[tuple[int, int]]) -> None:
+        if self._read_intact(slot, spans, ranges):
+            return
+        logger.warning("%s is damaged, so it is packed again.", self.path)
+        self.close()
+        # The step's own buffer and one thread keep this within the plan, which has no room for a whole weight.
+        with self._folder.writing(), ThreadPoolExecutor(1, "jaxinfer-load") as pool:
+            self._folder.remove(self.path)
+            self._folder.make_room(self.nbytes)
+            self.write(WeightReader(self._model, self._group, pool, lambda _: None), slot)
+        host_memory.return_freed_memory()
+        if not self._read_intact(slot, np.arange(len(self._starts)), [(0, self.nbytes)]):
+            raise EngineError(
+                f"{self.path} does not read back as it was written. Its disk may be failing: "
+                "set JAXINFER_CACHE_DIR to a folder on another."
+            )
+
+    def _read_intact(self, slot: np.ndarray, spans: np.ndarray, ranges: Sequence[tuple[int, int]]) -> bool:
+        try:
+            for start, stop in ranges:
+                start, stop = start - start % SECTOR_BYTES, round_up(stop, SECTOR_BYTES)
+                while start < stop:
+                    if not (count := os.preadv(self._descriptor, [slot[start:stop].data], start)):
+                        return False
+                    start += count
+            stamp = Stamp.of(os.fstat(self._descriptor))
+        except OSError:
+            return False
+        if stamp != self._stamp:
+            self._stamp, self._is_checked[:] = stamp, False
+        for span in spans[~self._is_checked[spans]]:
+            if _checksum(slot[self._starts[span] : self._stops[span]]) != self._checksums[span]:
+                return False
+            self._is_checked[span] = True
+        return True
 
 
-def check_space(files: Iterable[PackedFile]) -> None:
-    needed_bytes = sum(file.nbytes for file in files if not file.is_written)
-    if needed_bytes > (free_bytes := free_disk_bytes(cache_folder())):
-        raise DoesNotFitError(
-            f"The weights that stay on disk need {format_bytes(needed_bytes)} in {cache_folder()}, "
-            f"which has {format_bytes(free_bytes)} free. {_ELSEWHERE}"
-        )
+def open_or_pack(files: Collection[PackedFile], folder: PackedFolder, reader: WeightReader) -> None:
+    if not (absent := [file for file in files if not file.open()]):
+        folder.tidy()
+        return
+    with folder.writing():
+        absent = [file for file in absent if not file.open()]  # Another process may have written them meanwhile.
+        for file in absent:
+            folder.remove(file.path)
+        folder.make_room(sum(file.nbytes for file in absent))
+        for file in absent:
+            file.write(reader)
+
+
+def _checksum(data: np.ndarray) -> int:
+    """A CRC of each sector's sum. It notices zeroed, flipped and misplaced bytes, and is faster than a disk, as a CRC
+    of all the bytes is not."""
+    whole = len(data) - len(data) % SECTOR_BYTES
+    sums = data[:whole].view(np.uint64).reshape(-1, SECTOR_BYTES // 8).sum(axis=1)
+    return zlib.crc32(data[whole:].data, zlib.crc32(sums.data))

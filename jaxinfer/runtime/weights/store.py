@@ -2,23 +2,26 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxinfer.hardware.host import measure_host
-from jaxinfer.models.weights import Matrix, Weight
+from jaxinfer.formats.files import KeptFiles
+from jaxinfer.hardware.host import cache_folder, measure_host
+from jaxinfer.models.weights import Weight
 from jaxinfer.planner.layout import Layout
 from jaxinfer.quant.encoding import ArraySpec
+from jaxinfer.quant.tensor import QuantizedTensor
 from jaxinfer.runtime import host_memory
 from jaxinfer.runtime.devices import DeviceGroup, Devices
 from jaxinfer.runtime.ledger import Ledger
 from jaxinfer.runtime.stacks import WeightStack
 from jaxinfer.runtime.stages import Stage
-from jaxinfer.runtime.weights.disk import PackedFile, check_space
+from jaxinfer.runtime.weights.disk import PackedFile, open_or_pack
+from jaxinfer.runtime.weights.packed_folder import PackedFolder
 from jaxinfer.runtime.weights.reader import Pieces, WeightReader, read_rows
 
 Weights = tuple[jax.Array, ...]
@@ -40,6 +43,7 @@ class WeightStore:
         self._homes: dict[Stage, DeviceGroup] = {}
         self._held: dict[Stage, Weights] = {}
         self._files: dict[Stage, PackedFile] = {}
+        self._checkpoint_files = KeptFiles()
         self._slots: deque[np.ndarray] = deque()
         self._pins = host_memory.Pins(devices.groups[0].tracing_device.client) if layout.platform == "cuda" else None
         self._fetcher = ThreadPoolExecutor(1, "jaxinfer-fetch")
@@ -53,26 +57,29 @@ class WeightStore:
         """What is in `loaded` is shared and not read again, as by a tied head. The rest is added to it."""
         layout = self._layout
         self._homes = {stage: self._devices.at(layout.home(stage.first_part)) for stage in stages}
+        folder = PackedFolder(cache_folder(), layout.model.checkpoint)
         on_disk = [stage for stage in stages if stage.tier == "disk" and not stage.reads_checkpoint]
-        self._files = {stage: PackedFile(layout.model, stage, layout.tensor_parallel_size) for stage in on_disk}
-        check_space(self._files.values())
-        for stage, file in self._files.items():
-            if not file.is_written:
-                file.write(pieces for weight in stage.weights for pieces in reader.read(weight))
+        self._files = {stage: PackedFile(folder, layout.model, stage, self._homes[stage]) for stage in on_disk}
+        if self._files:
+            self._choose_direct_io()
+        open_or_pack(self._files.values(), folder, reader)
 
         for stage in stages:
-            if stage.tier != "disk":
+            if stage.reads_checkpoint:
+                self._read_tables(stage, [0])  # Its files are open from now on.
+            elif stage.tier != "disk":
                 keys = [(weight, self._homes[stage]) for weight in stage.sources]
                 loaded |= {key: self._load(*key, stage, reader) for key in dict.fromkeys(keys) if key not in loaded}
                 self._held[stage] = tuple(array for key in keys for array in loaded[key])
         if self._files:
-            self._open_files()
+            self._make_slots()
 
     def close(self) -> None:
         self._fetcher.shutdown(cancel_futures=True)
         self._ahead = self._last_result = None
         for file in self._files.values():
             file.close()
+        self._checkpoint_files.close()
         if self._pins:
             self._pins.release()
         for holder in (self._held, self._slots, self._slot_of):
@@ -97,13 +104,17 @@ class WeightStore:
 
     def read_rows(self, stage: Stage, rows: Sequence[int]) -> Weights:
         """An embedding's tables, cut down to these rows."""
-        tensors = self._layout.model.checkpoint.tensors
-        tables = [read_rows(tensors[name], rows) for weight in stage.weights for name in weight.shapes]
+        tables = self._read_tables(stage, rows)
         return tuple(self._homes[stage].put_on_each(stage.blueprint.arrays, jax.tree.leaves(tables)))
 
     def add_experts(self, stage: Stage, experts: Sequence[int]) -> Weights:
-        self._files[stage].read_arrays(self._slot_of[stage], self._array_indexes(stage, stacked=True), experts)
+        self._files[stage].read_experts(self._slot_of[stage], experts)
         return self._in_slot(stage)
+
+    def _read_tables(self, stage: Stage, rows: Sequence[int]) -> list[QuantizedTensor]:
+        tensors = self._layout.model.checkpoint.tensors
+        with self._checkpoint_files.reading():
+            return [read_rows(tensors[name], rows) for weight in stage.weights for name in weight.shapes]
 
     def _load(self, weight: Weight | WeightStack, home: DeviceGroup, stage: Stage, reader: WeightReader) -> Weights:
         if isinstance(weight, WeightStack):
@@ -116,12 +127,15 @@ class WeightStore:
         self._ledger.track(home, placed)
         return placed
 
-    def _open_files(self) -> None:
+    def _choose_direct_io(self) -> None:
+        held_bytes = self._layout.usage.host.weights_bytes
         # Every step reads the same files in the same order, which defeats a page cache that cannot hold them all.
-        exceeds_ram = sum(file.nbytes for file in self._files.values()) > measure_host().available_bytes
+        exceeds_ram = sum(file.nbytes for file in self._files.values()) > measure_host().available_bytes - held_bytes
         is_forced = os.environ.get("JAXINFER_DIRECT_IO") == "1"
         for stage, file in self._files.items():
-            file.open(past_page_cache=is_forced or (exceeds_ram and stage.kind != "experts"))
+            file.past_page_cache = is_forced or (exceeds_ram and stage.kind != "experts")
+
+    def _make_slots(self) -> None:
         for each in self._layout.allocations:
             if (each.purpose, each.place) == ("staging", "host") and each.subject is not None:
                 self._slots.append(host_memory.mapped(ArraySpec((each.nbytes,), np.dtype(np.uint8))))
@@ -147,7 +161,7 @@ class WeightStore:
         if stage not in self._files:
             weights = self._held[stage]
         elif fetch.without_experts:
-            self._files[stage].read_arrays(self._slot_of[stage], self._array_indexes(stage, stacked=False))
+            self._files[stage].read_all_but_experts(self._slot_of[stage])
             weights = self._in_slot(stage)
         else:
             self._files[stage].read_all(self._slot_of[stage])
@@ -163,8 +177,3 @@ class WeightStore:
     def _in_slot(self, stage: Stage) -> Weights:
         arrays: list[Pieces] = self._files[stage].arrays_in(self._slot_of[stage])
         return tuple(self._homes[stage].put(*array) for array in zip(stage.blueprint.arrays, arrays, strict=True))
-
-    def _array_indexes(self, stage: Stage, *, stacked: bool) -> Iterator[int]:
-        model, devices = self._layout.model, self._layout.tensor_parallel_size
-        owners = [w for w in stage.weights for _ in jax.tree.leaves(model.arrays(w, devices))]
-        return (index for index, owner in enumerate(owners) if (isinstance(owner, Matrix) and owner.stacked) == stacked)
