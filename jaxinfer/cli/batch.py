@@ -92,7 +92,7 @@ def _json_line(index: int, request: Request, result: RequestOutput) -> str:
 
 
 def _report(line: Line, error: JaxinferError) -> None:
-    logger.error("line %d: %s", line.number, error)
+    logger.error("%s %d: %s", line.unit, line.number, error)
 
 
 def _check_target(source: str, target: str | None) -> None:

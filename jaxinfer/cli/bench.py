@@ -9,6 +9,7 @@ from jaxinfer import units
 from jaxinfer.bench import perplexity
 from jaxinfer.cli.command import Command, Invocation
 from jaxinfer.cli.loading import load, open_model, shown_plan
+from jaxinfer.cli.standard_streams import require_stdout
 from jaxinfer.cli.text_files import is_text, read_text_file
 from jaxinfer.errors import UsageError
 from jaxinfer.options import EngineOptions, Options, option, switch
@@ -35,6 +36,8 @@ def run(invocation: Invocation) -> None:
     from jaxinfer.bench import measurements
     from jaxinfer.planner.problem import Job
 
+    if not invocation.engine.node_rank:
+        require_stdout()
     bench = invocation.options(BenchOptions)
     options = replace(invocation.engine, enable_prefix_caching=False)  # A repeated prompt would cost nothing.
     options = replace(options, max_num_seqs=options.max_num_seqs or bench.streams)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from jaxinfer.cli.command import Command, Invocation
 from jaxinfer.cli.loading import load, open_model, shown_plan
 from jaxinfer.cli.sampling import SamplingOptions
+from jaxinfer.cli.standard_streams import require_stdin, require_stdout
 from jaxinfer.errors import RequestError
 from jaxinfer.options import EngineOptions, Options, option
 
@@ -34,6 +35,9 @@ def run(invocation: Invocation) -> None:
     from jaxinfer.engine.sampling_params import SamplingParams
     from jaxinfer.planner.problem import Job
 
+    if not invocation.engine.node_rank:
+        require_stdin()
+        require_stdout()
     options, system_prompt = invocation.engine, invocation.options(ChatOptions).system_prompt
     params = SamplingParams(**invocation.options(SamplingOptions).keywords())
     opening: Messages = [{"role": "system", "content": system_prompt}] if system_prompt else []

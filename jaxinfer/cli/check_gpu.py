@@ -15,6 +15,7 @@ from jaxinfer import __version__, units
 from jaxinfer.bench.visit.parts import PARTS, Part, Setting
 from jaxinfer.bench.visit.supervisor import PartRecord, PartRun, allowances
 from jaxinfer.cli.command import Command, Invocation
+from jaxinfer.cli.standard_streams import require_stdout
 from jaxinfer.errors import UsageError
 from jaxinfer.options import EngineOptions, Options, option, switch
 
@@ -43,6 +44,8 @@ class CheckGpuOptions(Options):
 
 def run(invocation: Invocation) -> int:
     options = invocation.options(CheckGpuOptions)
+    if not options.json:
+        require_stdout()
     parts = [part for part in PARTS if part.name in (options.only or [part.name])]
     if options.rehearse:
         parts = [replace(part, hang_seconds=_REHEARSAL_PATIENCE * part.hang_seconds) for part in parts]

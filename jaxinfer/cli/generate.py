@@ -8,7 +8,8 @@ from jaxinfer import units
 from jaxinfer.cli.command import Command, Invocation
 from jaxinfer.cli.loading import load, open_model, shown_plan
 from jaxinfer.cli.sampling import DEFAULT_MAX_TOKENS, SamplingOptions
-from jaxinfer.cli.text_files import is_text, read_text_file
+from jaxinfer.cli.standard_streams import require_stdout, tell
+from jaxinfer.cli.text_files import STANDARD_STREAM, is_text, read_text_file
 from jaxinfer.errors import EmptyPromptError, PromptTooLongError, RequestError, UsageError
 from jaxinfer.options import EngineOptions, Options, option, switch
 
@@ -27,7 +28,7 @@ class GenerateOptions(Options):
         "FILE",
         "A prompt per line, as text or as JSONL: objects with `prompt`, `messages` or `prompt_token_ids`, and any of "
         "`tools`, `chat_template_kwargs` and the sampling settings. Other keys, such as `id`, are copied to the "
-        "result. `-` is standard input.",
+        "result. A JSON array of such objects works too. `-` is standard input.",
     )
     output: str | None = option(
         None, units.read_path, "FILE", "Where a file's results go, as JSONL in its order. Default: standard output."
@@ -45,6 +46,8 @@ def run(invocation: Invocation) -> int | None:
     from jaxinfer.engine.sampling_params import SamplingParams
 
     asked, sampling = invocation.options(GenerateOptions), invocation.options(SamplingOptions)
+    if asked.output in (None, STANDARD_STREAM) and not invocation.engine.node_rank:
+        require_stdout()
     params = SamplingParams(**replace(sampling, max_tokens=sampling.max_tokens or DEFAULT_MAX_TOKENS).keywords())
     if asked.input:
         from jaxinfer.cli.batch import run_batch
@@ -82,7 +85,7 @@ def _stream_one(invocation: Invocation, prompt: str, params: "SamplingParams", *
         for piece in llm.stream(prepared, params):
             print(piece.text, end="", flush=True)
     # The line is ended for a terminal alone, so that a file or a pipe gets the completion and nothing else.
-    print(file=sys.stdout if sys.stdout.isatty() else sys.stderr, flush=True)
+    (print if sys.stdout.isatty() else tell)("")
 
 
 COMMAND = Command(run, (GenerateOptions, SamplingOptions, EngineOptions))

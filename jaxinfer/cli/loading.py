@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING
 
+from jaxinfer.cli.standard_streams import tell
 from jaxinfer.errors import CheckpointError
 from jaxinfer.options import EngineOptions
 
@@ -29,7 +30,7 @@ def shown_plan(model: "str | Checkpoint", options: EngineOptions, job: "Job | No
     from jaxinfer.planner.api import plan_with
 
     plan = plan_with(model, options, job, to_load=True)
-    print(plan, end="\n\n", file=sys.stderr, flush=True)
+    tell(f"{plan}\n")
     plan.require_fit()
     return plan
 

@@ -1,5 +1,6 @@
 """The `jaxinfer` program: picks a command, and turns however it ends into a message and an exit status."""
 
+import errno
 import logging
 import os
 import sys
@@ -11,6 +12,7 @@ from jaxinfer import __version__
 from jaxinfer.cli.arguments import CommandParser, read_arguments
 from jaxinfer.cli.command import Command
 from jaxinfer.cli.interrupts import prompt_interrupts
+from jaxinfer.cli.standard_streams import flush, prepare_streams, require_stdout, tell
 from jaxinfer.errors import DoesNotFitError, EngineError, JaxinferError, UsageError
 from jaxinfer.options import did_you_mean
 
@@ -24,6 +26,7 @@ COMMANDS = {
     "check-gpu": "Test and time the kernels and the engine on this machine's GPU. Downloads nothing.",
 }
 _CLOSED_PIPE_STATUS = 141
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _OUT_OF_MEMORY = (
     "Memory that the plan counted on is not there; another program may have taken it. "
     "Start again, or lower --gpu-memory-utilization or --host-memory."
@@ -31,24 +34,27 @@ _OUT_OF_MEMORY = (
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if hasattr(sys.stdout, "reconfigure"):  # A model may write what the terminal's encoding lacks.
-        sys.stdout.reconfigure(errors="replace")
+    prepare_streams()
     try:
         with prompt_interrupts(), _logging_to_stderr():
             status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
             sys.stdout.flush()
     except JaxinferError as error:
         return _fail(str(error), error.exit_status, may_be_stuck=isinstance(error, EngineError))
-    except BrokenPipeError:
-        # The reader has had enough. Python would complain again as it flushes on the way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader has had enough.
         return _CLOSED_PIPE_STATUS
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return _fail(_OUT_OF_MEMORY, DoesNotFitError.exit_status)
     except OSError as error:
+        if error.filename is None and error.errno in _FULL:
+            message = f"Cannot write the output: {error.strerror}. Free some space, or send it elsewhere."
+            return _fail(message, DoesNotFitError.exit_status)
         return _fail(str(error), JaxinferError.exit_status)
+    finally:
+        flush(sys.stdout)
+        flush(sys.stderr)
     return status
 
 
@@ -63,17 +69,22 @@ def _dispatch(words: list[str]) -> int:
         raise UsageError(f"Name a command.\n\n{_overview()}")
     name, *rest = words
     if name in ("-h", "--help"):
-        print(_overview())
+        _show(_overview())
     elif name in ("-V", "--version"):
-        print(f"jaxinfer {__version__}")
+        _show(f"jaxinfer {__version__}")
     elif name not in COMMANDS:
         raise UsageError(f"There is no command {name!r}.{did_you_mean(name, COMMANDS)}\n\n{_overview()}")
     elif {"-h", "--help"} & set(rest):
-        print(CommandParser(name, load_command(name), COMMANDS[name]).format_help(), end="")
+        _show(CommandParser(name, load_command(name), COMMANDS[name]).format_help().removesuffix("\n"))
     else:
         command = load_command(name)
         return command.run(read_arguments(name, command, rest)) or 0
     return 0
+
+
+def _show(text: str) -> None:
+    require_stdout()
+    print(text)
 
 
 def _overview() -> str:
@@ -103,9 +114,9 @@ def _logging_to_stderr() -> Iterator[None]:
 
 
 def _fail(message: str, status: int, *, may_be_stuck: bool = False) -> int:
-    print(f"error: {message}", file=sys.stderr, flush=True)
+    tell(f"error: {message}")
     if may_be_stuck or ("jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()):
         # On its way out, Python would wait for a step that is stuck, and JAX for hosts that may be gone.
-        sys.stdout.flush()
+        flush(sys.stdout)
         os._exit(status)
     return status

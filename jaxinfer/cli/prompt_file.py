@@ -1,6 +1,7 @@
 """Reads a file of prompts, as text or JSONL. A bad line spoils only itself."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -23,6 +24,7 @@ class Line:
     number: int
     text: str
     is_json: bool
+    unit: str = "line"
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,16 @@ class Request:
 
 
 def read_lines(path: str) -> list[Line]:
-    """Those that are not blank. The file is JSONL if its name says so, or if its first line is an object."""
-    texts = read_text_file(path, "--input", _MOST_FILE_BYTES).split("\n")
+    """Those that are not blank. The file is JSONL if its name says so, or if its first line is an object.
+
+    A file that is one JSON array is read as if each item were a line.
+    """
+    content = read_text_file(path, "--input", _MOST_FILE_BYTES)
+    if items := _array_items(content, path):
+        return [
+            Line(number, json.dumps(item, ensure_ascii=False), True, "item") for number, item in enumerate(items, 1)
+        ]
+    texts = content.split("\n")
     # Files that were joined keep each one's byte order mark.
     numbered = [(number, text.removeprefix("\ufeff")) for number, text in enumerate(texts, start=1)]
     numbered = [(number, text) for number, text in numbered if text.strip()]
@@ -43,6 +53,20 @@ def read_lines(path: str) -> list[Line]:
         raise UsageError(f"--input: {path} holds no prompt.")
     is_json = path.lower().endswith((".jsonl", ".ndjson", ".json")) or _is_object(numbered[0][1])
     return [Line(number, text, is_json) for number, text in numbered]
+
+
+def _array_items(content: str, path: str) -> list[Any] | None:
+    """Text may start with a bracket too, so only a file that is named as JSON has to parse."""
+    if not re.match(r"\s*\[", content):
+        return None
+    is_named = path.lower().endswith(".json")
+    try:
+        items = json.loads(content)
+    except (RecursionError, ValueError) as error:
+        if is_named:
+            raise UsageError(f"--input: {path} is not a valid JSON array ({error}). Mend it, or give JSONL.") from None
+        return None
+    return items if is_named or all(isinstance(item, dict | str) for item in items) else None
 
 
 def read_request(line: Line, prompts: PromptReader, params: SamplingParams, *, as_chat: bool) -> Request:
@@ -65,7 +89,7 @@ def read_request(line: Line, prompts: PromptReader, params: SamplingParams, *, a
             settings["structured_outputs"] = StructuredOutputsParams(**form)
         except TypeError:
             raise RequestError("structured_outputs takes one of json, json_object, regex, choice, grammar.") from None
-    params = replace(params, **{key: value for key, value in settings.items() if value is not None})
+    params = replace(params, **{key: _whole(value) for key, value in settings.items() if value is not None})
     return Request(prompts.prepare(_prompt_of(values, as_chat)), params, values)
 
 
@@ -82,10 +106,17 @@ def _prompt_of(values: dict[str, Any], as_chat: bool) -> Prompt:
         raise RequestError(f"{next(iter(keywords))} is for a chat. Give messages, or a prompt and --chat.")
     if prompt is not None:
         return prompt
-    token_ids = values["prompt_token_ids"]
+    token_ids = _whole(values["prompt_token_ids"])
     if not isinstance(token_ids, list) or not all(type(token_id) is int for token_id in token_ids):
         raise RequestError("prompt_token_ids must be a list of token ids.")
     return token_ids
+
+
+def _whole(value: Any) -> Any:
+    """pandas writes 2 as 2.0 in a column that has gaps."""
+    numbers = value if isinstance(value, list) else [value]
+    numbers = [int(each) if isinstance(each, float) and each.is_integer() else each for each in numbers]
+    return numbers if isinstance(value, list) else numbers[0]
 
 
 def _hints(values: dict[str, Any]) -> Iterator[str]:

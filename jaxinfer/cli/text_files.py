@@ -4,6 +4,7 @@ import re
 import sys
 from pathlib import Path
 
+from jaxinfer.cli.standard_streams import require_stdin
 from jaxinfer.errors import UsageError
 from jaxinfer.units import format_bytes
 
@@ -11,6 +12,8 @@ STANDARD_STREAM = "-"
 
 
 def read_file(path: str, flag: str, most_bytes: int) -> bytes:
+    if path == STANDARD_STREAM:
+        require_stdin()
     try:
         with (
             open(sys.stdin.fileno(), "rb", closefd=False) if path == STANDARD_STREAM else Path(path).open("rb") as file

@@ -49,6 +49,20 @@ def test_generate_writes_the_completion_alone_to_stdout_and_the_plan_to_stderr(m
     assert shown.err.startswith(f"{model} fits")
 
 
+def test_a_batch_may_be_a_json_array_with_whole_numbers_written_as_floats(model, llm, tmp_path, capsys):
+    items = [{"prompt": "one", "max_tokens": 2.0, "seed": None}, {"prompt": "x", "max_tokens": 2.5}, "two"]
+    (source := tmp_path / "in.json").write_text(json.dumps(items, indent=2))
+    assert main(["generate", model, "--input", str(source), *GREEDY]) == 2
+    shown = capsys.readouterr()
+    texts = [json.loads(line)["text"] for line in shown.out.splitlines()]
+    assert texts == [completion(llm, "one", 2), completion(llm, "two")]
+    assert "item 2: max_tokens must be a whole number" in shown.err
+
+    source.write_text(json.dumps(items, indent=2)[:-5])
+    assert main(["generate", model, "--input", str(source), *GREEDY]) == 2
+    assert capsys.readouterr().err.count("\n") == 1
+
+
 def test_bad_lines_of_a_batch_are_reported_by_number_and_the_rest_are_kept(model, llm, tmp_path, capsys):
     lines = [
         b'\xef\xbb\xbf{"id": "a", "prompt": "one", "max_tokens": 3}',
