@@ -94,12 +94,12 @@ def _check_roles(conversation: Sequence[Mapping[str, Any]], template: str, text:
     for role, index in islice(unusual.items(), _MAX_ROLES_CHECKED):
         is_known = f'"{role}"' in template or f"'{role}'" in template
         if not is_known and conversation[index]["content"].strip() not in text:
-            raise unknown_role_error(index, role)
+            raise RequestError(unknown_role(f"messages[{index}]", role))
 
 
-def unknown_role_error(index: int, role: str) -> RequestError:
-    return RequestError(
-        f"messages[{index}] has the role {role!r:.40}, which this model's chat template leaves out. "
+def unknown_role(where: str, role: str) -> str:
+    return (
+        f"{where} has the role {role!r:.40}, which this model's chat template leaves out. "
         f"Use one of {', '.join(ROLES)}."
     )
 

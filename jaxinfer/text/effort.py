@@ -94,7 +94,9 @@ def _learn(template: str, special_tokens: tuple[tuple[str, str], ...]) -> _Contr
         is_default_named = any(prompts[name] == unknown for name in named)
         implied = _USUAL_LEVELS if is_echoed else () if is_default_named else ("medium",)
         taken = [name for name in taken if name in named or name in implied]
+    levels = tuple(name for name in taken if name not in _NAMES_FOR_NONE)
     if none := next((name for name in _NAMES_FOR_NONE if name in taken), None):
         off["reasoning_effort"] = none
-    levels = tuple(name for name in taken if name not in _NAMES_FOR_NONE)
+        if levels and render(on) == prompts[none]:  # It thinks only when given a level.
+            on["reasoning_effort"] = _nearest("medium", levels)
     return _Controls(on, off, levels if len({prompts[name] for name in levels}) > 1 else levels[-1:])

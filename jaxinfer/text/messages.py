@@ -3,16 +3,29 @@
 import base64
 import contextlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxinfer.errors import RequestError
 
+SENT_AS = "jaxinfer_sent_as"
+"""Under this key, a message translated from another protocol says where in the request it stood."""
+DEFINED_IN_MESSAGES = "jaxinfer_defined_in_messages"
+"""Under this key, a function says that a message defines it, so that it is left out of the list that opens a prompt."""
+
+# Claude Code opens its system prompt with a stamp that differs between requests, and would defeat the prefix cache.
+_BILLING_STAMP = re.compile(
+    r"^x-anthropic-billing-header:(?:[ \t]*+[\w.-]++=[^;\s]*+;)*+(?:[ \t]*+(?:[\w.-]++=[^;\s]*+$|(?<=: )\S++$))?\s*",
+    re.MULTILINE,
+)
 _ROLE_SYNONYMS = {"developer": "system", "function": "tool"}
 _TEXT_FIELD_OF_PART = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _SENT_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _READ_REASONING_KEYS = (*_SENT_REASONING_KEYS, "thought")
 _MAX_LABEL_CHARS = 200
+_MAX_ARGUMENT_DEPTH = 64
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -34,7 +47,20 @@ def text_of(content: Any, where: str) -> str:
         return content or ""
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where} must be a string or a list of text parts.")
-    return "\n".join(_text_of_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+    return "\n".join(text_of_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+
+
+def text_of_part(part: Any, where: str) -> str:
+    if isinstance(part, str):
+        return part
+    if (document := _text_of_document(part, where)) is not None:
+        return document
+    kind = part.get("type", "text") if isinstance(part, Mapping) else None
+    if not isinstance(kind, str) or kind not in _TEXT_FIELD_OF_PART:
+        raise RequestError(f"{where} has type {kind!r:.40}, but this model reads only text.")
+    if not isinstance(text := part.get(_TEXT_FIELD_OF_PART[kind]), str):
+        raise RequestError(f"{where}.{_TEXT_FIELD_OF_PART[kind]} must be a string.")
+    return text
 
 
 def text_of_result(content: Any, where: str) -> str:
@@ -46,29 +72,8 @@ def text_of_result(content: Any, where: str) -> str:
     return "\n".join(_text_of_result_part(part, f"{where}[{index}]") for index, part in enumerate(content))
 
 
-def text_of_document(part: Any, where: str) -> str | None:
-    """The title and text of a part that holds a document, in any protocol's shape. None if it holds no text."""
-    text: str | None
-    match part:
-        case {"type": "document", "source": {"type": "text", "data": str(data)}}:
-            text = data
-        case {"type": "document", "source": {"type": "content", "content": inner}} | {
-            "type": "search_result",
-            "content": inner,
-        }:
-            text = text_of_result(inner, where)
-        case {"type": "document", "source": {"type": "base64", "media_type": str(kind), "data": str(data)}}:
-            text = _decoded_text(f"data:{kind};base64,{data}")
-        case {"type": "file", "file": {"file_data": str(url)}} | {"type": "input_file", "file_data": str(url)}:
-            text = _decoded_text(url)
-        case {"type": "resource", "resource": {"text": str(data)}}:
-            text = data
-        case _:
-            return None
-    if text is None:
-        return None
-    about = (part.get(key) for key in ("source", "context"))
-    return "\n".join(filter(None, [_title(part), *(each for each in about if isinstance(each, str)), text]))
+def without_billing_stamp(system: str) -> str:
+    return _BILLING_STAMP.sub("", system)
 
 
 def with_reasoning_for(template: str, messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -87,6 +92,10 @@ def _normalize(message: Any, where: str) -> dict[str, Any]:
     result["role"] = _ROLE_SYNONYMS.get(message["role"], message["role"])
     content, thoughts = _without_thoughts(message.get("content"), f"{where}.content")
     result["content"] = (text_of_result if result["role"] == "tool" else text_of)(content, f"{where}.content")
+    if result["role"] == "tool":
+        result["content"] = _whole_characters(result["content"])
+    elif result["role"] == "system":
+        result["content"] = without_billing_stamp(result["content"])
     # Templates test for the key, so an empty list must go too.
     if calls := result.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
@@ -111,30 +120,40 @@ def _without_thoughts(content: Any, where: str) -> tuple[Any, str]:
     return others, "\n".join(thoughts)
 
 
-def _text_of_part(part: Any, where: str) -> str:
-    if isinstance(part, str):
-        return part
-    if (document := text_of_document(part, where)) is not None:
-        return document
-    kind = part.get("type", "text") if isinstance(part, Mapping) else None
-    if not isinstance(kind, str) or kind not in _TEXT_FIELD_OF_PART:
-        raise RequestError(f"{where} has type {kind!r:.40}, but this model reads only text.")
-    if not isinstance(text := part.get(_TEXT_FIELD_OF_PART[kind]), str):
-        raise RequestError(f"{where}.{_TEXT_FIELD_OF_PART[kind]} must be a string.")
-    return text
-
-
 def _text_of_result_part(part: Any, where: str) -> str:
     match part:
-        case {"type": "tool_reference", "tool_name": str(name)}:
-            return f"[The tool {name} is available.]"
         case {"type": str(kind)} if kind not in _TEXT_FIELD_OF_PART:
-            if (document := text_of_document(part, where)) is not None:
+            if (document := _text_of_document(part, where)) is not None:
                 return document
             noun = kind.removeprefix("input_").removesuffix("_url")
             label = f"{noun} {_title(part)}".strip()[:_MAX_LABEL_CHARS]
             return f"[{label} left out: this model reads only text]"
-    return _text_of_part(part, where)
+    return text_of_part(part, where)
+
+
+def _text_of_document(part: Any, where: str) -> str | None:
+    """The title and text of a part that holds a document, in any protocol's shape. None if it holds no text."""
+    text: str | None
+    match part:
+        case {"type": "document", "source": {"type": "text", "data": str(data)}}:
+            text = data
+        case {"type": "document", "source": {"type": "content", "content": inner}} | {
+            "type": "search_result",
+            "content": inner,
+        }:
+            text = text_of_result(inner, where)
+        case {"type": "document", "source": {"type": "base64", "media_type": str(kind), "data": str(data)}}:
+            text = _decoded_text(f"data:{kind};base64,{data}")
+        case {"type": "file", "file": {"file_data": str(url)}} | {"type": "input_file", "file_data": str(url)}:
+            text = _decoded_text(url)
+        case {"type": "resource", "resource": {"text": str(data)}}:
+            text = data
+        case _:
+            return None
+    if text is None:
+        return None
+    about = (part.get(key) for key in ("source", "context"))
+    return "\n".join(filter(None, [_title(part), *(each for each in about if isinstance(each, str)), text]))
 
 
 def _title(part: Mapping[str, Any]) -> str:
@@ -165,13 +184,28 @@ def _normalize_call(call: Any, where: str) -> dict[str, Any]:
 
 def _read_arguments(sent: Any) -> Mapping[str, Any]:
     """A model may have written them badly, or been cut off, and the client replays them in every later turn."""
-    value = sent
-    if isinstance(sent, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(sent.strip() or "{}", strict=False)
-    if value is None or isinstance(value, Mapping):
-        return value or {}
-    return {"invalid_arguments": sent}
+    if not isinstance(sent, str):
+        return (sent or {}) if not sent or isinstance(sent, Mapping) else {"invalid_arguments": sent}
+    with contextlib.suppress(ValueError, RecursionError):
+        value = json.loads(sent.strip() or "{}", strict=False) or {}
+        if isinstance(value, dict) and _is_shallow(value):
+            json.dumps(value, ensure_ascii=False).encode()  # An escape may have been half of a surrogate pair.
+            return value
+    return {"invalid_arguments": _whole_characters(sent)}
+
+
+def _is_shallow(value: Any) -> bool:
+    level = [value]
+    for _ in range(_MAX_ARGUMENT_DEPTH):
+        items = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        if not (level := [item for item in items if isinstance(item, dict | list)]):
+            return True
+    return False
+
+
+def _whole_characters(text: str) -> str:
+    """JavaScript clients cut long output in the middle of a surrogate pair."""
+    return _SURROGATE.sub("\ufffd", text)
 
 
 def _normalize_tool(tool: Any, where: str) -> dict[str, Any]:

@@ -1,16 +1,18 @@
 """Checks that a rendered prompt holds every message's text, every call and every tool, in time linear in its length."""
 
+import json
 import re
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 SOURCES = "jaxinfer_sources"
 """The key under which a message lists the `Source`s that it was made of. Templates never see it."""
 
-MARKER = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_ ]{3,40}\]|/(?:no_)?think\b")
+MARKER = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_ ]{3,40}\]|/(?:think|no_?think|system_override)\b")
 """What a template may take for markup of its own, and act on or remove."""
 
-HIDDEN = "JAXINFER_HIDDEN"
+HIDDEN = f"JAXINFER{secrets.token_hex(4)}"
 """Put inside a marker, it keeps a template from seeing it."""
 
 _REASONING_OPENER = re.compile(r"<(?:\w+:)?think\w*>|\[THINK\]|<\|START_THINKING\|>|<\|channel>")
@@ -87,10 +89,16 @@ def _end_of(text: str, prompt: str, position: int) -> int:
     for number, (offset, run) in enumerate(_plain_runs(text)):
         if (position := prompt.find(run, position)) < 0:
             return -1
-        if number == 0 and prompt.startswith(text[offset:], position):
-            return position + len(text) - offset
+        if number == 0:  # Most often the rest follows as it is, or as JSON writes it.
+            for write in (str, _as_json):
+                if prompt.startswith(written := write(text[offset:]), position):
+                    return position + len(written)
         position += len(run)
     return position
+
+
+def _as_json(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
 def _plain_runs(text: str) -> Iterator[tuple[int, str]]:

@@ -7,16 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.text.chat_template import (
-    ROLES,
-    TemplateRefusalError,
-    cut_at_end_of_message,
-    require_template,
-    unknown_role_error,
-)
+from jaxinfer.text.chat_template import TemplateRefusalError, cut_at_end_of_message, require_template
 from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.effort import in_template_terms
-from jaxinfer.text.messages import normalize_messages
+from jaxinfer.text.messages import DEFINED_IN_MESSAGES, normalize_messages
 from jaxinfer.text.presence import with_sources
 from jaxinfer.text.quirks import learn_quirks
 from jaxinfer.text.rearrange import Messages
@@ -45,6 +39,7 @@ def render_conversation(
 ) -> str:
     """Once the template's quirks are known, this renders once, unless the conversation trips it in some other way."""
     continues = conversation.continue_final_message
+    tools = [tool for tool in tools if not tool["function"].get(DEFINED_IN_MESSAGES)]
     rendering = Rendering(
         template=require_template(template),
         messages=with_sources(normalize_messages(conversation.messages)),
@@ -85,12 +80,7 @@ def _named(refusal: RequestError, rendering: Rendering, repairs: Repair) -> Requ
         return refusal
     messages = rendering.messages
     index = bisect_left(range(len(messages) - 1), True, key=lambda last: is_refused(messages[: last + 1]))
-    if (role := messages[index]["role"]) not in ROLES:
-        return unknown_role_error(index, role)
-    return TemplateRefusalError(
-        f"This model's chat template takes messages[{index}], whose role is {role}, in no form. "
-        f"Remove it, or use another --chat-template. {refusal}"
-    )
+    return TemplateRefusalError(f"{rendering.refusal_of(index, 'takes no form of')} {refusal}")
 
 
 def _attempts(rendering: Rendering, repairs: Repair) -> Iterator[Repair]:

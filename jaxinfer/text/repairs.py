@@ -10,11 +10,13 @@ from typing import Any
 
 from jaxinfer.errors import RequestError
 from jaxinfer.text import rearrange
-from jaxinfer.text.chat_template import END_OF_MESSAGE, ROLES, run_template, unknown_role_error
-from jaxinfer.text.messages import with_reasoning_for
+from jaxinfer.text.chat_template import END_OF_MESSAGE, ROLES, run_template, unknown_role
+from jaxinfer.text.messages import SENT_AS, with_reasoning_for
 from jaxinfer.text.presence import HIDDEN, MARKER, SOURCES, missing_message, missing_tool, split_reasoning
 from jaxinfer.text.rearrange import Messages
 from jaxinfer.text.tools import fallback
+
+_ADVICE = "Remove it, or use another --chat-template."
 
 
 class Repair(Flag):
@@ -75,7 +77,7 @@ class Rendering:
         """The prompt, checked. Raises `TemplateRefusalError` or `LeftOutError`."""
         tools = self.tools if self.may_call or Repair.DESCRIBE_TOOLS not in repairs else []
         messages = self._arranged(repairs, tools)
-        shown = [{key: value for key, value in each.items() if key != SOURCES} for each in messages]
+        shown = [{key: value for key, value in each.items() if key not in (SOURCES, SENT_AS)} for each in messages]
         variables = {
             **self._tool_variables(repairs),
             "messages": with_reasoning_for(self.template, shown),
@@ -84,12 +86,18 @@ class Rendering:
         if Repair.HIDE_MARKERS in repairs:
             prompt = prompt.replace(HIDDEN, "")
         if (index := missing_message(prompt, messages)) is not None:
-            if (role := self.messages[index]["role"]) not in ROLES:
-                raise LeftOutError(str(unknown_role_error(index, role)))
-            raise _left_out(f"messages[{index}], whose role is {role},")
+            raise LeftOutError(self.refusal_of(index, "leaves out"))
         if (index := missing_tool(prompt, tools)) is not None:
-            raise _left_out(f"tools[{index}], {tools[index]['function']['name']!r:.80},")
+            name = tools[index]["function"]["name"]
+            raise LeftOutError(f"This model's chat template leaves out the tool {name!r:.80}. {_ADVICE}")
         return prompt
+
+    def refusal_of(self, index: int, verb: str) -> str:
+        message = self.messages[index]
+        where, role = str(message.get(SENT_AS, f"messages[{index}]"))[:80], message["role"]
+        if role not in ROLES:
+            return unknown_role(where, role)
+        return f"This model's chat template {verb} {where}, whose role is {role}. {_ADVICE}"
 
     def _tool_variables(self, repairs: Repair) -> dict[str, Any]:
         tools = [] if Repair.DESCRIBE_TOOLS in repairs else list(self.tools)
@@ -174,9 +182,3 @@ def _markers_of(template: str) -> frozenset[str]:
 
 def _is_plain_chat(messages: Messages) -> bool:
     return messages[-1]["role"] == "user" and all(each["role"] in ("user", "assistant") for each in messages[1:])
-
-
-def _left_out(what: str) -> LeftOutError:
-    return LeftOutError(
-        f"This model's chat template leaves {what} out of the prompt. Remove it, or use another --chat-template."
-    )

@@ -1,5 +1,7 @@
 import copy
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -110,3 +112,20 @@ def test_messages_are_normalized_without_changing_the_callers():
 def test_malformed_messages_are_named(messages, message):
     with pytest.raises(RequestError, match=message):
         normalize_messages(messages)
+
+
+def test_forked_child_renders_with_workers_of_its_own():
+    script = """
+import os
+from jaxinfer.text import chat_template
+
+def render():
+    assert chat_template.run_template("{{ pid }}", {"pid": os.getpid()}) == str(os.getpid())
+    return chat_template._idle_workers.queue[0].pid
+
+parents = render()
+if not (child := os.fork()):
+    os._exit(0 if render() != parents else 1)
+assert os.waitpid(child, 0)[1] == 0 and render() == parents
+"""
+    subprocess.run([sys.executable, "-W", "error", "-c", script], check=True, timeout=60)
