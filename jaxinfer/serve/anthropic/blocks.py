@@ -82,7 +82,7 @@ def translate_messages(messages: Sequence[Message], toolbox: Toolbox) -> Iterato
 
 def join_neighbours(messages: Sequence[Json]) -> list[Json]:
     """The protocol treats neighbours of one role as one turn."""
-    joined = []
+    joined: list[Json] = []
     for role, group in groupby(messages, lambda each: each.keys() <= {"role", "content", SENT_AS} and each["role"]):
         run = list(group)
         joined += [run[0] | {"content": "\n".join(each["content"] for each in run)}] if role else run
