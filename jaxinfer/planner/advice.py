@@ -42,6 +42,7 @@ _CHOSEN: dict[str, Callable[[Layout], object]] = {
     "max_model_len": lambda layout: layout.max_model_len,
     "cpu_offload_gb": _offload_gb,
     "swap_space": lambda layout: 0,
+    "request_memory": lambda layout: _mebibytes(layout.request_bytes),
     "max_num_batched_tokens": lambda layout: layout.token_buckets[-1],
     "max_num_seqs": lambda layout: layout.max_num_seqs,
     "tensor_parallel_size": lambda layout: layout.tensor_parallel_size,

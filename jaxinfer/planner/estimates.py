@@ -33,11 +33,15 @@ _BYTES_PER_BUCKET_AND_GROUP = 5 * MIB
 _BYTES_PER_CORE = 4 * MIB
 _BYTES_PER_LOADING_THREAD = 20 * MIB
 MOST_LOADING_THREADS = 8
-# A token's log-probabilities, as the engine's objects and then as JSON.
-_BYTES_PER_SCORED_TOKEN = 3 * KIB
-_WAITING_CONTEXTS = 2
-# A pool of millions of tokens, all of them echoed with log-probabilities at once, is not planned for.
-_MOST_SCORED_TOKENS = 2**18
+TEMPLATE_WORKER_BYTES = 24 * MIB
+MOST_TEMPLATE_WORKERS = 3
+# The least pool for requests takes one of full context, and the ample one also echoes it with 20 log-probabilities.
+_LEAST_REQUEST_BYTES = 20 * MIB
+_LEAST_REQUEST_BYTES_PER_TOKEN = 3 * KIB
+_AMPLE_REQUEST_BYTES = 64 * MIB
+_AMPLE_REQUEST_BYTES_PER_TOKEN = 12 * KIB
+_AMPLE_REQUEST_BYTES_PER_SEQUENCE = 512 * KIB
+_MOST_REQUEST_BYTES = GIB
 # Estimates, not measured: the driver, cuBLAS and NCCL as mapped into the process.
 _CUDA_BYTES = GIB
 _LARGEST_STAGED_BYTES = GIB
@@ -105,8 +109,7 @@ def process_bytes(layout: "Layout") -> int:
     total += _BYTES_PER_BUCKET_AND_GROUP * len(layout.token_buckets) * further_groups
 
     if problem.job is None:
-        scored_tokens = min(layout.pool_tokens + _WAITING_CONTEXTS * layout.max_model_len, _MOST_SCORED_TOKENS)
-        total += _SERVER_BYTES + _BYTES_PER_SCORED_TOKEN * scored_tokens
+        total += _SERVER_BYTES
     if problem.platform == "cuda":
         shards = layout.tensor_parallel_size
         # A tensor is whole on the host, and then in XLA's pinned staging pool, which doubles as it grows.
@@ -114,6 +117,16 @@ def process_bytes(layout: "Layout") -> int:
         in_transit_bytes += 2 * min(in_transit_bytes, _LARGEST_STAGED_BYTES)
         total += _CUDA_BYTES + _BYTES_PER_GPU * shards * len(layout.groups) + in_transit_bytes
     return total
+
+
+def least_request_bytes(layout: "Layout") -> int:
+    return _LEAST_REQUEST_BYTES + _LEAST_REQUEST_BYTES_PER_TOKEN * layout.max_model_len
+
+
+def ample_request_bytes(layout: "Layout") -> int:
+    size = _AMPLE_REQUEST_BYTES + _AMPLE_REQUEST_BYTES_PER_TOKEN * layout.max_model_len
+    size += _AMPLE_REQUEST_BYTES_PER_SEQUENCE * layout.max_num_seqs
+    return max(least_request_bytes(layout), min(size, _MOST_REQUEST_BYTES))
 
 
 def tokens_per_second(layout: "Layout") -> float | None:

@@ -8,6 +8,7 @@ from jaxinfer.models.batch import BatchFormat
 from jaxinfer.models.description import ModelDescription, Part
 from jaxinfer.models.state import Pool
 from jaxinfer.ops.contract import BackendName
+from jaxinfer.planner import estimates
 from jaxinfer.planner.devices import Groups
 from jaxinfer.planner.memory import Allocation, Place, Usage, add_up, list_allocations
 from jaxinfer.planner.problem import Problem
@@ -51,6 +52,9 @@ class Layout:
     """One per part."""
     compiled_bytes: tuple[int, ...] = ()
     """For each group, the most that the compiler needs for a step, if that was more than the estimate."""
+    extra_request_bytes: int = 0
+    """What the pool for requests has beyond the least that will do."""
+    template_workers: int = 1
 
     @cached_property
     def allocations(self) -> list[Allocation]:
@@ -158,6 +162,11 @@ class Layout:
         return BatchFormat(
             decoder.pools, decoder.ropes, *sizes, self.activation_type, decoder.input_width, self.page_counts
         )
+
+    @property
+    def request_bytes(self) -> int:
+        """The pool that a server admits requests against."""
+        return self.problem.options.request_memory or estimates.least_request_bytes(self) + self.extra_request_bytes
 
     @property
     def slow_bytes(self) -> int:

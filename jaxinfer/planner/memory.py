@@ -13,7 +13,9 @@ from jaxinfer.planner.devices import Device
 if TYPE_CHECKING:
     from jaxinfer.planner.layout import Layout
 
-Purpose = Literal["weights", "cache", "state", "swap", "workspace", "logits", "staging", "overhead"]
+Purpose = Literal[
+    "weights", "cache", "state", "swap", "workspace", "logits", "staging", "requests", "templates", "overhead"
+]
 Place = int | Literal["host", "disk", "checkpoint"]
 """A number is a group of devices. Weights in the `checkpoint` are read where they lie, and take no room."""
 
@@ -58,6 +60,10 @@ class HostUsage:
     swap_bytes: int
     workspace_bytes: int
     staging_bytes: int
+    request_bytes: int
+    """The pool for a server's connections, open requests and stored responses."""
+    template_bytes: int
+    """The child processes that render chat templates."""
     overhead_bytes: int
     total_bytes: int
 
@@ -95,7 +101,7 @@ def list_allocations(layout: "Layout") -> list[Allocation]:
         return own
     drafts = [each._replace(subject=None) for each in layout.draft.allocations] if layout.draft else []
     process = Allocation("overhead", "host", estimates.process_bytes(layout))
-    return [*own, *drafts, *_workspace(layout), process]
+    return [*own, *drafts, *_workspace(layout), *_requests(layout), process]
 
 
 def add_up(layout: "Layout") -> Usage:
@@ -112,10 +118,11 @@ def add_up(layout: "Layout") -> Usage:
     groups = tuple(tuple(on_device(device, sums[at]) for device in group) for at, group in enumerate(layout.groups))
     in_ram = sum(each.total_bytes for group in groups for each in group if each.device.shares_host_memory)
     in_ram, held = in_ram // problem.options.nnodes, sums["host"]
-    sizes = held["weights"], in_ram, held["swap"], held["workspace"] + held["logits"], held["staging"], held["overhead"]
+    sizes = held["weights"], in_ram, held["swap"], held["workspace"] + held["logits"], held["staging"]
+    process_sizes = held["requests"], held["templates"], held["overhead"]
     # Nothing is known of the disk of a machine that is not here.
     disk_budget_bytes = math.inf if problem.options.gpus else problem.hardware.host.disk_free_bytes
-    host = HostUsage(problem.host_budget_bytes, *sizes, held.total() + in_ram)
+    host = HostUsage(problem.host_budget_bytes, *sizes, *process_sizes, held.total() + in_ram)
     return Usage(groups, host, sums["disk"].total(), sums["checkpoint"].total(), disk_budget_bytes)
 
 
@@ -162,6 +169,13 @@ def _staging(layout: "Layout") -> Iterator[Allocation]:
             largest[group] = max(largest.get(group, (0, 0)), (part.weight_bytes, index))
     for place, (size, index) in largest.items():
         yield from [Allocation("staging", place, size, index)] * _STAGING_BUFFERS
+
+
+def _requests(layout: "Layout") -> Iterator[Allocation]:
+    """A job's own prompts are no requests, and are rendered one at a time."""
+    if layout.problem.job is None:
+        yield Allocation("requests", "host", layout.request_bytes)
+    yield Allocation("templates", "host", layout.template_workers * estimates.TEMPLATE_WORKER_BYTES)
 
 
 def _workspace(layout: "Layout") -> Iterator[Allocation]:

@@ -96,10 +96,12 @@ def shortfall(layout: Layout) -> str:
         with_gpu = ", with its GPU," if any(device.device.gpu for device in in_ram) else ""
         cache_bytes = host.swap_bytes + sum(device.kv_cache_bytes for device in in_ram)
         weights_bytes = host.weights_bytes + sum(device.weights_bytes for device in in_ram)
+        for_requests = f"{format_bytes(host.request_bytes)} for requests, " if host.request_bytes else ""
         return (
             f"The host{with_gpu} needs {format_bytes(host.total_bytes)} of RAM and has "
             f"{format_bytes(host.budget_bytes)}: "
-            f"{format_bytes(host.overhead_bytes)} for Python and JAX, {format_bytes(cache_bytes)} of KV cache and swap "
+            f"{format_bytes(host.overhead_bytes + host.template_bytes)} for Python and JAX, {for_requests}"
+            f"{format_bytes(cache_bytes)} of KV cache and swap "
             f"for {tokens} tokens of context, {_with_state(sum(device.state_bytes for device in in_ram))}"
             f"{_with_weights(weights_bytes, 'disk')}."
         )

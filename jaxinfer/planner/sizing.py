@@ -1,4 +1,4 @@
-"""Sizes a layout's steps, and spends the memory that its weights leave over on the cache and on swap space."""
+"""Sizes a layout's steps, and spends the memory that its weights leave over on requests, the cache and swap space."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from jaxinfer.errors import DoesNotFitError
 from jaxinfer.models.state import PagedState, State, entry_bytes
+from jaxinfer.planner import estimates
 from jaxinfer.planner.devices import Groups
 from jaxinfer.planner.layout import Layout
 from jaxinfer.planner.problem import Problem
 from jaxinfer.quant.encoding import PAGE_TOKENS
-from jaxinfer.units import GIB, format_bytes
+from jaxinfer.units import GIB, MIB, format_bytes
 
 # Kernels skip padding rows, and each bucket costs a compilation, so they are far apart.
 _TOKEN_BUCKETS = {"cpu": (1, 4, 16, 64, 256, 512), "cuda": (1, 16, 64, 256, 512, 1024, 2048)}
@@ -27,6 +28,7 @@ _HOST_MATMUL_RATE = 60e9
 _VIRTUAL_HOST_COMPUTE_TOKENS = 16
 
 _RAM_SHARE = 0.25
+_SPARE_SHARE_FOR_REQUESTS = 0.5
 # A CPU computes too slowly to keep more than this busy, unless the user says otherwise.
 _CPU_POOL_TOKENS = 32768
 _DEFAULT_SWAP_BYTES = 2 * GIB
@@ -94,6 +96,8 @@ def with_fewer_slots(layout: Layout) -> Iterator[Layout]:
 
 def grow_pools(layout: Layout) -> Layout:
     problem = layout.problem
+    if problem.job is None:
+        layout = _with_room_for_requests(layout)
     if slot_bytes := _slot_bytes(layout):
         spare_bytes = min(device.spare_bytes for device in layout.usage.devices) * len(layout.groups)
         room_bytes = slot_bytes * (layout.max_num_seqs + layout.snapshots) + _SPARE_SHARE_FOR_STATE * spare_bytes
@@ -144,6 +148,15 @@ def longest_default_context(problem: Problem) -> int:
 
 def power_of_two_above(count: int) -> int:
     return 1 << (count - 1).bit_length()
+
+
+def _with_room_for_requests(layout: Layout) -> Layout:
+    """More template workers come only with an ample pool, or with one that a flag has fixed."""
+    room_bytes = int(_SPARE_SHARE_FOR_REQUESTS * layout.usage.host.spare_bytes) // MIB * MIB
+    wanted_bytes = estimates.ample_request_bytes(layout) - estimates.least_request_bytes(layout)
+    extra_bytes = 0 if layout.problem.options.request_memory else min(wanted_bytes, room_bytes)
+    workers = min(1 + (room_bytes - extra_bytes) // estimates.TEMPLATE_WORKER_BYTES, estimates.MOST_TEMPLATE_WORKERS)
+    return replace(layout, extra_request_bytes=extra_bytes, template_workers=workers)
 
 
 def _most_sequences(problem: Problem) -> int:

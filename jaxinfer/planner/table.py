@@ -6,8 +6,8 @@ from typing import Any
 from jaxinfer.units import format_bytes
 
 _BAR_CELLS = 24
-_HEADINGS = ("", "weights #", "cache =", "workspace +", "overhead -", "total", "budget", "")
-_MARKS = "#=+-"
+_HEADINGS = ("", "weights #", "cache =", "workspace +", "requests *", "overhead -", "total", "budget", "")
+_MARKS = "#=+*-"
 
 
 def format_table(plan: Mapping[str, Any]) -> str:
@@ -33,11 +33,12 @@ def format_table(plan: Mapping[str, Any]) -> str:
 
 def _rows(plan: Mapping[str, Any]) -> list[Sequence[str]]:
     host = plan["host"]
-    host_sizes = [host["weights_bytes"], host["swap_bytes"], _working_bytes(host), host["overhead_bytes"]]
+    host_sizes = [host["weights_bytes"], host["swap_bytes"], _working_bytes(host), host["request_bytes"]]
+    host_sizes.append(host["overhead_bytes"] + host["template_bytes"])
     rows, host_name = [], "Host"
     for device in plan["devices"]:
         cache_bytes = device["kv_cache_bytes"] + device["state_bytes"]
-        sizes = [device["weights_bytes"], cache_bytes, _working_bytes(device), device["overhead_bytes"]]
+        sizes = [device["weights_bytes"], cache_bytes, _working_bytes(device), 0, device["overhead_bytes"]]
         name = f"GPU {device['index']}: {device['name']}" if plan["platform"] == "cuda" else f"Device {device['index']}"
         if not plan["one_budget"] or len(plan["devices"]) > 1:
             rows.append(_row(name, sizes, device["budget_bytes"]))
@@ -51,8 +52,8 @@ def _rows(plan: Mapping[str, Any]) -> list[Sequence[str]]:
     rows.append(_row(host_name, host_sizes, host["budget_bytes"]))
     if on_disk := sum(plan["disk"].values()):
         prompt_bytes = plan["disk"]["prompt_cache_bytes"]
-        figures = [format_bytes(size) if size else "" for size in (on_disk - prompt_bytes, prompt_bytes, 0, 0, on_disk)]
-        rows.append(("Disk", *figures, "", ""))
+        on_disk_sizes = on_disk - prompt_bytes, prompt_bytes, 0, 0, 0, on_disk
+        rows.append(("Disk", *(format_bytes(size) if size else "" for size in on_disk_sizes), "", ""))
     return rows
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from collections.abc import Callable
 from typing import Annotated, Any, NoReturn, TypeVar
 
 import numpy as np
@@ -10,10 +9,12 @@ import pydantic
 from starlette.requests import Request
 
 from jaxinfer.errors import RequestError
-from jaxinfer.serve import limits
+from jaxinfer.serve import costs, limits
 from jaxinfer.serve.errors import HttpError
+from jaxinfer.serve.memory import Hold
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
+_SCANNED_FROM_BYTES = 4096
 
 Messages = Annotated[list[Any], pydantic.Field(min_length=1, max_length=limits.MAX_MESSAGES)]
 Tools = Annotated[list[Any], pydantic.Field(max_length=limits.MAX_TOOLS)]
@@ -32,30 +33,34 @@ class Shape(pydantic.BaseModel):
 ShapeT = TypeVar("ShapeT", bound=Shape)
 
 
-async def read_body(request: Request, reserve: Callable[[int], None]) -> bytes:
-    """`reserve` is told the size so far, and may refuse it."""
+async def read_body(request: Request, hold: Hold) -> bytearray:
+    """Memory is taken as the body arrives, so that promising one costs nothing."""
     _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     try:
         async with asyncio.timeout(limits.BODY_TIMEOUT_SECONDS):
             async for chunk in request.stream():
                 _check_size(len(body) + len(chunk))
-                reserve(len(body) + len(chunk))
+                hold.take(costs.COPIES_IN_TRANSIT * len(chunk), "its body")
                 body += chunk
     except TimeoutError:
         raise HttpError(408, f"The request's body did not arrive in {limits.BODY_TIMEOUT_SECONDS} seconds.") from None
-    return bytes(body)
+    return body
 
 
-def parse_body(body: bytes, shape: type[ShapeT]) -> ShapeT:
-    _check_structure(body)
-    try:
-        value = json.loads(body.decode("utf-8-sig"), parse_constant=_refuse_constant)
-    except ValueError as error:
-        raise RequestError(f"The request's body is not valid JSON in UTF-8: {error}") from None
-    if not isinstance(value, dict):
-        raise RequestError("The request's body must be a JSON object.")
-    return validate(value, shape)
+def parse_body(body: bytearray, shape: type[ShapeT], hold: Hold) -> ShapeT:
+    """Empties the body, and holds memory for what it has become instead."""
+    with hold.briefly(costs.parsing_bytes(body), "its JSON"):
+        hold.take(costs.parsed_bytes(body, _checked_structure(body, hold)), "its JSON")
+        try:
+            value = json.loads(body.decode("utf-8-sig"), parse_constant=_refuse_constant)
+        except ValueError as error:
+            raise RequestError(f"The request's body is not valid JSON in UTF-8: {error}") from None
+        hold.give_back(costs.COPIES_IN_TRANSIT * len(body))
+        body.clear()
+        if not isinstance(value, dict):
+            raise RequestError("The request's body must be a JSON object.")
+        return validate(value, shape)
 
 
 def validate(value: Any, shape: type[ShapeT], where: str = "") -> ShapeT:
@@ -73,17 +78,23 @@ def _check_size(size: int) -> None:
         raise HttpError(413, f"The request's body is larger than the limit of {limits.MAX_BODY_BYTES} bytes.")
 
 
-def _check_structure(body: bytes) -> None:
-    """Before parsing, since the parser recurses, and two bytes of `[]` become sixty of list."""
-    if body.count(b"[") + body.count(b"{") <= limits.MAX_JSON_DEPTH:
-        return
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    is_quote = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)]
+def _checked_structure(body: bytearray, hold: Hold) -> bytes | None:
+    """The punctuation outside strings. It comes before parsing, which recurses and makes sixty bytes of `[]`."""
+    if len(body) < _SCANNED_FROM_BYTES and body.count(b"[") + body.count(b"{") <= limits.MAX_JSON_DEPTH:
+        return None
+    with hold.briefly(len(body), "its JSON"):
+        marks = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
+    with hold.briefly(costs.COPIES_TO_SCAN * len(marks), "its JSON"):
+        is_quote = marks == ord('"')
+        structure = marks[~np.logical_xor.accumulate(is_quote) | is_quote].tobytes()
+        _check_nesting(np.frombuffer(structure.translate(None, b'",:'), np.uint8))
+    return structure
+
+
+def _check_nesting(brackets: np.ndarray) -> None:
     if len(brackets) > 2 * limits.MAX_JSON_CONTAINERS:
         raise RequestError(f"The request has more than {limits.MAX_JSON_CONTAINERS} JSON objects and arrays.")
-    depth = np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0)
+    depth = np.where(np.isin(brackets, list(b"[{")), np.int8(1), np.int8(-1)).cumsum(dtype=np.int32).max(initial=0)
     if depth > limits.MAX_JSON_DEPTH:
         raise RequestError(f"The request's JSON is nested {depth} deep; the limit is {limits.MAX_JSON_DEPTH}.")
 

@@ -5,15 +5,15 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from jaxinfer.errors import EngineError, JaxinferError
-from jaxinfer.serve import limits
+from jaxinfer.serve import costs, limits
 from jaxinfer.serve.body import Shape, parse_body, read_body
-from jaxinfer.serve.errors import as_http_error, error_body, error_response
+from jaxinfer.serve.errors import HttpError, as_http_error, error_body, error_response
 from jaxinfer.serve.exchange import Exchange
 from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import EventStream, Json, json_response
@@ -42,32 +42,41 @@ class Endpoint:
         try:
             with Exchange(self._service) as exchange:
                 scope["usage"] = exchange.usage
-                await _until(self._service.stopping.wait(), self._answer(exchange, reply), self._stopped)
+                exchange.hold_bytes(costs.EXCHANGE_BYTES)
+                await _unless(self._answer(exchange, reply), self._stop())
         except ClientDisconnect:
             return
-        except Exception as error:
-            if not isinstance(error, JaxinferError):
+        except Exception as cause:
+            if not isinstance(cause, JaxinferError):
                 logger.exception("A request to %s failed", scope["path"])
-            await reply.fail(error)
+            error = as_http_error(cause)
+            # Its frames hold all of the request, and a client that reads nothing would keep them.
+            error.__traceback__ = error.__context__ = None
+        else:
+            return
+        await reply.fail(error)
 
-    def _stopped(self) -> Exception:
-        return self._service.unavailable or EngineError("The server is shutting down.")
+    async def _stop(self) -> NoReturn:
+        await self._service.stopping.wait()
+        raise self._service.unavailable or EngineError("The server is shutting down.")
 
     async def _answer(self, exchange: Exchange, reply: "_Reply") -> None:
         if error := self._service.unavailable:
             raise EngineError(str(error))
-        body = await read_body(reply.request, exchange.reserve_body)
+        body = await read_body(reply.request, exchange.hold)
+        exchange.expect_body(len(body))
 
         async def respond() -> None:
-            result = await self._handler(exchange, await exchange.in_thread(parse_body, body, self._shape))
+            result = await self._handler(
+                exchange, await exchange.in_thread(parse_body, body, self._shape, exchange.hold)
+            )
             if isinstance(result, EventStream):
                 await reply.stream(result)
             else:
                 response = await exchange.in_thread(json_response, result)
                 await response(reply.request.scope, reply.request.receive, reply.send)
 
-        # After the body, the only message left to receive is that the client has gone.
-        await _until(reply.request.receive(), respond(), ClientDisconnect)
+        await _unless(respond(), reply.hang_up(), exchange.watch_outputs())
 
 
 class _Reply:
@@ -91,13 +100,19 @@ class _Reply:
             keeping_alive.cancel()
         await self.send({"type": "http.response.body"})
 
-    async def fail(self, cause: Exception) -> None:
-        error, scope = as_http_error(cause), self.request.scope
+    async def hang_up(self) -> NoReturn:
+        """After the body, the only message left to receive is that the client has gone."""
+        await self.request.receive()
+        raise ClientDisconnect
+
+    async def fail(self, error: HttpError) -> None:
+        scope = self.request.scope
         if self._stream is None:
             await error_response(error, scope["path"])(scope, self.request.receive, self.send)
             return
         scope["late_status"] = error.status
         event = self._stream.on_failure(error_body(error, scope["path"]))
+        self._stream = None
         await self.send({"type": "http.response.body", "body": event})
 
     async def _send_event(self, event: bytes) -> None:
@@ -113,15 +128,18 @@ class _Reply:
                 await self._send_event(stream.on_silence())
 
 
-async def _until(interruption: Awaitable[Any], work: Awaitable[None], error: Callable[[], Exception]) -> None:
-    """Does the work, unless the interruption comes first: then the work is cancelled and the error raised."""
-    tasks = [asyncio.ensure_future(work), asyncio.ensure_future(interruption)]
+async def _unless(work: Awaitable[None], *interruptions: Awaitable[NoReturn]) -> None:
+    """Does the work, unless an interruption raises first: then the work is cancelled."""
+    tasks = [asyncio.ensure_future(each) for each in (work, *interruptions)]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
         for task in tasks:
             task.cancel()
-        await asyncio.wait(tasks)
-    if tasks[0].cancelled():
-        raise error()
-    tasks[0].result()
+        outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+    outcome = next(each for each in outcomes if not isinstance(each, asyncio.CancelledError))
+    if outcome is not None:
+        try:
+            raise outcome
+        finally:
+            del outcome, outcomes, tasks, task  # In a cycle with the traceback, they would keep the request's memory.

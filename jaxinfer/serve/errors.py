@@ -16,7 +16,7 @@ _ANTHROPIC_TYPES = {
     503: "api_error",
 }
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 
 class HttpError(JaxinferError):
@@ -48,5 +48,9 @@ def error_body(error: HttpError, path: str) -> dict[str, Any]:
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
+def error_headers(error: HttpError) -> dict[str, str]:
+    return _HEADERS.get(error.status, {})
+
+
 def error_response(error: HttpError, path: str) -> Response:
-    return json_response(error_body(error, path), error.status, _HEADERS.get(error.status))
+    return json_response(error_body(error, path), error.status, error_headers(error))

@@ -2,23 +2,30 @@
 
 import asyncio
 import contextlib
+import contextvars
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from jaxinfer.engine.outputs import RequestOutput, merged
-from jaxinfer.engine.sampling_params import MAX_LOGPROBS, SamplingParams
+from jaxinfer.engine.outputs import RequestOutput
+from jaxinfer.engine.sampling_params import SamplingParams
 from jaxinfer.errors import RequestError
-from jaxinfer.serve import limits
-from jaxinfer.serve.service import Quota, Service
+from jaxinfer.serve import costs, limits
+from jaxinfer.serve.errors import HttpError
+from jaxinfer.serve.memory import Hold
+from jaxinfer.serve.service import Service, current_hold
 from jaxinfer.text.prompt import PreparedPrompt
 
 if TYPE_CHECKING:
     from jaxinfer.engine.streams import AsyncStream
 
 T = TypeVar("T")
+
+# Few outputs are as long as `max_tokens` allows, so memory is taken for them as they come, a little ahead.
+_TOKENS_AHEAD = 32
+_WATCH_SECONDS = 0.25
 
 
 @dataclass
@@ -37,42 +44,70 @@ class Exchange(contextlib.ExitStack):
         self._started = time.monotonic()
         self._streams: list[AsyncStream] = []
         self._lengths: defaultdict[int, Counter[int]] = defaultdict(Counter)  # by prompt, then by choice
-        self._wants_logprobs = False
-        self._body_bytes = 0
         self._threads = service.small_work
-        self.callback(lambda: service.large_bodies.give_back(self._body_bytes))
+        self._scored_token_bytes = 0
+        self._entries_per_token = 1
+        self._output_bytes = 0
+        self.hold = Hold(service.memory)
+        self.callback(self.hold.release)
+        current_hold.set(self.hold)
 
-    def reserve_body(self, size: int) -> None:
-        """Held to the end, since the parsed request is."""
-        if size > limits.LARGE_BODY_BYTES:
-            self.service.large_bodies.take(size - self._body_bytes)
-            self._body_bytes, self._threads = size, self.service.large_work
-
-    def hold_bytes(self, nbytes: int) -> None:
+    def hold_bytes(self, nbytes: int, purpose: str = "what it refers to") -> None:
         """Takes this much more of the pool until the request ends, or refuses the request."""
-        self.service.memory.take(nbytes)
-        self.callback(self.service.memory.requests.give_back, nbytes)
+        self.hold.take(nbytes, purpose)
+
+    def expect_body(self, size: int) -> None:
+        if size > limits.LARGE_BODY_BYTES:
+            self._threads = self.service.large_work
 
     async def in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+        def work() -> T:
+            with self.hold.kept():
+                return function(*arguments)
+
+        return await asyncio.get_running_loop().run_in_executor(self._threads, contextvars.copy_context().run, work)
 
     def admit(self, sequences: int) -> None:
         """Comes before any work on the prompts, so that a full queue is a quick answer."""
-        self._hold(self.service.sequences, sequences)
+        service, limit = self.service, limits.MAX_OPEN_SEQUENCES
+        if sequences > limit:
+            raise RequestError(f"The request has {sequences} sequences; the limit is {limit}.")
+        if service.open_sequences + sequences > limit:
+            message = f"The queue is full: it holds {service.open_sequences} of {limit} sequences. Try again shortly."
+            raise HttpError(429, message, code="rate_limit_exceeded")
+        self._add_sequences(sequences)
+        self.callback(self._add_sequences, -sequences)
 
-    async def submit(self, prompts: Sequence[PreparedPrompt], params: SamplingParams) -> None:
+    async def submit(
+        self,
+        prompts: Sequence[PreparedPrompt],
+        params: SamplingParams,
+        *,
+        echoes: bool = False,
+        logprobs_as_lists: bool = False,
+    ) -> None:
+        """The keywords say what the reply will hold, and in which shape."""
         self.usage.prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
-        if params.prompt_logprobs is not None:
-            count = self.usage.prompt_tokens * params.n * (params.prompt_logprobs + 1)
-            if count > (limit := self._max_logprobs):
-                raise RequestError(f"The request asks for {count} log-probabilities of prompts; the limit is {limit}.")
-        self._wants_logprobs = params.logprobs is not None
-        self._hold_token_rules(len(prompts), params)
-        self._hold(self.service.prompt_tokens, self.usage.prompt_tokens)
+        self._hold_for_choices(prompts, params)
+        if echoes:
+            self.hold_bytes(params.n * sum(map(costs.echo_bytes, prompts)), "its echoed prompts")
+        token_bytes = costs.scored_token_bytes(params.prompt_logprobs, as_lists=logprobs_as_lists)
+        self.hold_bytes(params.n * self.usage.prompt_tokens * token_bytes, "the log-probabilities of its prompts")
+
+        self._scored_token_bytes = costs.scored_token_bytes(params.logprobs, as_lists=logprobs_as_lists)
+        self._entries_per_token = 1 if params.logprobs is None else 1 + max(1, params.logprobs)
+        most_tokens = _TOKENS_AHEAD if params.max_tokens is None else min(_TOKENS_AHEAD, params.max_tokens)
+        self._hold_for_outputs(len(prompts) * params.n * most_tokens, is_running=False)
         for prompt in prompts:
             stream = await self.service.llm.submit(prompt, params, caller=self)
             self.callback(stream.abort)
             self._streams.append(stream)
+
+    async def watch_outputs(self) -> NoReturn:
+        """Takes memory for what the engine has made and nobody has read yet, and raises when there is none."""
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            self._hold_for_outputs(sum(stream.unread_entries for stream in self._streams) // self._entries_per_token)
 
     async def outputs(self) -> AsyncGenerator[tuple[int, RequestOutput], None]:
         """What is new for any prompt, with that prompt's index."""
@@ -96,10 +131,10 @@ class Exchange(contextlib.ExitStack):
 
     async def results(self) -> list[RequestOutput]:
         """Each prompt's whole output."""
-        if self._wants_logprobs:
-            return await self._results_with_logprobs()
         outputs = await asyncio.gather(*(stream.result() for stream in self._streams))
-        return [self._counted(index, output) for index, output in enumerate(outputs)]
+        results = [self._counted(index, output) for index, output in enumerate(outputs)]
+        self._hold_for_outputs(self.usage.completion_tokens)
+        return results
 
     def _read(self, index: int) -> "asyncio.Future[RequestOutput]":
         return asyncio.ensure_future(anext(self._streams[index]))
@@ -109,6 +144,7 @@ class Exchange(contextlib.ExitStack):
         for choice in output.outputs:
             lengths[choice.index] += len(choice.token_ids)
             self.usage.completion_tokens += len(choice.token_ids)
+        self._hold_for_outputs(sum(len(choice.token_ids) for choice in output.outputs))
         if self.usage.seconds_to_first_token is None and (first := output.metrics.first_token_time) is not None:
             self.usage.seconds_to_first_token = first - self._started
             self.service.metrics.time_to_first_token.observe(self.usage.seconds_to_first_token)
@@ -117,30 +153,24 @@ class Exchange(contextlib.ExitStack):
             self.service.metrics.observe_decoding(output.metrics, max(lengths.values(), default=0))
         return output
 
-    @property
-    def _max_logprobs(self) -> int:
-        return max(limits.MAX_REPLY_LOGPROBS, (MAX_LOGPROBS + 1) * self.service.llm.max_model_len)
+    def _add_sequences(self, count: int) -> None:
+        self.service.open_sequences += count
 
-    async def _results_with_logprobs(self) -> list[RequestOutput]:
-        """Counted as they come: few outputs are as long as `max_tokens` allows."""
-        results: dict[int, RequestOutput] = {}
-        count = 0
-        async with contextlib.aclosing(self.outputs()) as outputs:
-            async for index, output in outputs:
-                count += sum(len(scores) for choice in output.outputs for scores in choice.logprobs or ())
-                if count > self._max_logprobs:
-                    raise RequestError(
-                        f"The reply has grown past the limit of {self._max_logprobs} log-probabilities. "
-                        "Stream it, or ask for fewer choices or tokens."
-                    )
-                results[index] = merged(results[index], output) if index in results else output
-        return [results[index] for index in sorted(results)]
+    def _hold_for_choices(self, prompts: Sequence[PreparedPrompt], params: SamplingParams) -> None:
+        # The engine builds a table of these for each choice, while every other request waits.
+        if (rules := len(prompts) * params.n * costs.token_rules(params)) > limits.MAX_TOKEN_RULES:
+            raise RequestError(
+                f"The request has {rules} entries of logit_bias and stop_token_ids in all choices; "
+                f"the limit is {limits.MAX_TOKEN_RULES}."
+            )
+        self.hold_bytes(sum(costs.sequences_bytes(prompt, params) for prompt in prompts), "its choices")
+        self.hold_bytes(len(prompts) * costs.grammar_bytes(params), "its grammar")
 
-    def _hold_token_rules(self, prompts: int, params: SamplingParams) -> None:
-        """The engine builds a table of these for each choice, while every other request waits."""
-        entries = len(params.logit_bias or ()) + len(params.stop_token_ids or ())
-        self._hold(self.service.token_rules, prompts * params.n * entries)
-
-    def _hold(self, quota: Quota, amount: int) -> None:
-        quota.take(amount)
-        self.callback(quota.give_back, amount)
+    def _hold_for_outputs(self, unsent_tokens: int, *, is_running: bool = True) -> None:
+        """The text of sent tokens may be kept to the end, for a whole call or a stored reply, but not their scores."""
+        tokens = self.usage.completion_tokens + unsent_tokens
+        needed_bytes = tokens * costs.OUTPUT_TOKEN_BYTES + unsent_tokens * self._scored_token_bytes
+        if needed_bytes > self._output_bytes:
+            purpose = "the log-probabilities of its reply" if self._scored_token_bytes else "its reply"
+            self.hold.take(needed_bytes - self._output_bytes, purpose, is_running=is_running)
+            self._output_bytes = needed_bytes

@@ -8,6 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from jaxinfer.engine.outputs import RequestMetrics
+from jaxinfer.serve.log import LossyStream
+from jaxinfer.serve.memory import MemoryPool
 
 if TYPE_CHECKING:
     from jaxinfer.engine.async_llm import AsyncLLM
@@ -32,8 +34,10 @@ _SECONDS = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.25, 2.5, 5,
 
 
 class Metrics(Collector):
-    def __init__(self, llm: "AsyncLLM") -> None:
+    def __init__(self, llm: "AsyncLLM", memory: MemoryPool) -> None:
         self._llm = llm
+        self._memory = memory
+        self.log: LossyStream | None = None
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -48,9 +52,18 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats = self._llm.stats()
-        for name, meaning in _ENGINE_METRICS.items():
+        memory = self._memory
+        figures = {
+            **{name: (meaning, getattr(stats, name)) for name, meaning in _ENGINE_METRICS.items()},
+            "request_memory_limit_bytes": ("The pool of host memory for requests.", memory.nbytes),
+            "request_memory_bytes": ("What connections and open requests hold of it.", memory.requests.used_bytes),
+            "stored_response_bytes": ("What stored responses hold of it.", memory.stored.used_bytes),
+            "memory_refusals_total": ("Requests and connections that the pool had no room for.", memory.refusals),
+            "log_lines_dropped_total": ("Lines that stderr did not take.", self.log.dropped_lines if self.log else 0),
+        }
+        for name, (meaning, value) in figures.items():
             family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            yield family(f"jaxinfer_{name}", meaning, value=getattr(stats, name))
+            yield family(f"jaxinfer_{name}", meaning, value=value)
 
     def observe_decoding(self, times: RequestMetrics, tokens: int) -> None:
         if tokens > 1 and times.first_token_time is not None and times.finished_time is not None:

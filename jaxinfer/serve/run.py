@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import resource
 import signal
 import socket
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 import uvicorn
@@ -15,7 +17,9 @@ from jaxinfer.errors import RequestError
 from jaxinfer.options import ServerOptions
 from jaxinfer.serve import limits
 from jaxinfer.serve.app import create_app
+from jaxinfer.serve.connections import Connection, Connections, PaceTransfers
 from jaxinfer.serve.listener import claim_port, is_loopback, start_listening, url_of
+from jaxinfer.serve.log import lossy_stderr
 from jaxinfer.serve.service import Service
 from jaxinfer.text.chat_template import choose_template, reads_tools
 from jaxinfer.text.reasoning import reasoning_syntax_named
@@ -29,6 +33,9 @@ logger = logging.getLogger(__name__)
 _SECONDS_TO_SEND_ERRORS = 0.5
 # Longer than clients and load balancers keep an idle connection, so that they close it and never race us.
 _IDLE_CONNECTION_SECONDS = 75
+# Connections are accepted this many at a time, before any of them is counted. The rest wait in the kernel.
+_ACCEPTED_AT_ONCE = 128
+_TIDY_SECONDS = 0.25
 
 
 def run(load: Callable[[], "AsyncLLM"], options: ServerOptions) -> None:
@@ -43,8 +50,10 @@ def run(load: Callable[[], "AsyncLLM"], options: ServerOptions) -> None:
         llm = load()
         _prepare_text(llm, options)
         _allow_many_connections()
+        gc.freeze()  # Collections then pass over all that loading made, and take milliseconds.
         server = Server(Service(llm, options))
-        asyncio.run(_serve_until_signalled(server, listener))
+        with lossy_stderr() as server.service.metrics.log:
+            asyncio.run(_serve_until_signalled(server, listener))
     if server.was_interrupted:
         raise KeyboardInterrupt  # without closing the engine, which would wait for the step that is running
     if llm.failure:
@@ -54,8 +63,10 @@ def run(load: Callable[[], "AsyncLLM"], options: ServerOptions) -> None:
 
 class Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
+        self.connections = Connections(service.memory)
         config = uvicorn.Config(
-            create_app(service),
+            PaceTransfers(create_app(service)),
+            http=partial(Connection, self.connections),  # type: ignore[arg-type]
             lifespan="off",
             ws="none",
             log_config=None,
@@ -63,7 +74,7 @@ class Server(uvicorn.Server):
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            backlog=limits.MAX_OPEN_SEQUENCES,
+            backlog=_ACCEPTED_AT_ONCE,
             timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
         )
         super().__init__(config)
@@ -73,12 +84,19 @@ class Server(uvicorn.Server):
     async def serve_on(self, listener: socket.socket) -> None:
         start_listening(listener)
         logger.info("Serving %s at %s", self.service.model_names[0], url_of(listener))
-        watching = asyncio.create_task(self._stop_when_engine_fails())
+        chores = [asyncio.create_task(chore) for chore in (self._stop_when_engine_fails(), self._tidy())]
         try:
             await self.serve([listener])
         finally:
-            watching.cancel()
+            for chore in chores:
+                chore.cancel()
+            self.connections.close()
             self.service.close()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            start_listening(listener)  # asyncio has cut the kernel's queue to what it accepts at once.
 
     def stop(self, after_seconds: float) -> None:
         """Takes no more requests, and fails those that are still open after this long."""
@@ -104,6 +122,12 @@ class Server(uvicorn.Server):
     async def _stop_when_engine_fails(self) -> None:
         await self.service.llm.wait_for_failure()
         self.stop(after_seconds=0)
+
+    async def _tidy(self) -> None:
+        while True:
+            await asyncio.sleep(_TIDY_SECONDS)
+            self.connections.sweep()
+            self.service.memory.reclaim()
 
     def _drop_connections(self) -> None:
         for connection in list(self.server_state.connections):

@@ -1,8 +1,9 @@
-"""What all requests share: the engine, the threads that prepare prompts, and the count of what is open."""
+"""What all requests share: the engine, the threads that prepare prompts, and the pool of memory."""
 
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -11,37 +12,20 @@ import tokenizers
 from jaxinfer.engine.sampling_params import SamplingParams, needs_room
 from jaxinfer.errors import EngineError, PromptTooLongError, RequestError
 from jaxinfer.options import ServerOptions
-from jaxinfer.serve import limits
 from jaxinfer.serve.errors import HttpError
-from jaxinfer.serve.memory import MemoryPool
+from jaxinfer.serve.memory import Hold, MemoryPool
 from jaxinfer.serve.metrics import Metrics
+from jaxinfer.serve.prompts import MeteredPrompts
 from jaxinfer.text.prompt import PreparedPrompt, Prompt, PromptReader
 from jaxinfer.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from jaxinfer.engine.async_llm import AsyncLLM
 
+current_hold: ContextVar[Hold] = ContextVar("current_hold")
+"""That of the request which a task or a thread is working for."""
 
-class Quota:
-    """Used from the event loop alone."""
-
-    def __init__(self, limit: int, unit: str) -> None:
-        self.used = 0
-        self._limit = limit
-        self._unit = unit
-
-    def take(self, amount: int) -> None:
-        if amount > self._limit:
-            raise HttpError(400, f"The request has {amount} {self._unit}; the limit is {self._limit}.")
-        if self.used + amount > self._limit:
-            message = (
-                f"The queue is full: it holds {self.used} of at most {self._limit} {self._unit}. Try again shortly."
-            )
-            raise HttpError(429, message, code="rate_limit_exceeded")
-        self.used += amount
-
-    def give_back(self, amount: int) -> None:
-        self.used -= amount
+_UNCOUNTED_SHARE = 1 / 8
 
 
 class Service:
@@ -50,15 +34,15 @@ class Service:
         self.options = options
         self.model_names = options.served_model_name or (llm.model_name,)
         self.started_at = int(time.time())
-        self.metrics = Metrics(llm)
+        layout = llm.plan.layout
+        self.memory = MemoryPool(layout.request_bytes)
+        self.metrics = Metrics(llm, self.memory)
+        self.open_sequences = 0
 
-        self.memory = MemoryPool(128 << 20)
-        self.sequences = Quota(limits.MAX_OPEN_SEQUENCES, "sequences")
-        self.prompt_tokens = Quota(max(limits.MAX_OPEN_PROMPT_TOKENS, 4 * llm.max_model_len), "prompt tokens")
-        self.token_rules = Quota(limits.MAX_OPEN_TOKEN_RULES, "entries of logit_bias and stop_token_ids in all choices")
-        self.large_bodies = Quota(limits.MAX_LARGE_BODIES_BYTES, "bytes of large requests")
-        self.small_work = ThreadPoolExecutor(2, "jaxinfer-request")
+        # Each thread may keep a template's process, and a tight plan has room for only one.
         self.large_work = ThreadPoolExecutor(1, "jaxinfer-large-request")
+        others = layout.template_workers - 1
+        self.small_work = ThreadPoolExecutor(others, "jaxinfer-request") if others else self.large_work
 
         self.is_draining = False
         self.stopping = asyncio.Event()
@@ -69,11 +53,13 @@ class Service:
         return self.llm.failure or (EngineError("The server is shutting down.") if self.is_draining else None)
 
     @property
-    def prompts(self) -> PromptReader:
+    def prompts(self) -> MeteredPrompts:
+        """Those of the current request."""
         llm, options = self.llm, self.options
-        return PromptReader(
+        reader = PromptReader(
             lambda: llm.tokenizer, llm.max_model_len, options.tool_call_parser, options.reasoning_parser
         )
+        return MeteredPrompts(reader, current_hold.get(), int(_UNCOUNTED_SHARE * self.memory.nbytes))
 
     @cached_property
     def tokenizer_or_blank(self) -> Tokenizer:

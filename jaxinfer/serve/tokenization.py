@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from jaxinfer.errors import RequestError
-from jaxinfer.serve import limits
+from jaxinfer.serve import costs, limits
 from jaxinfer.serve.body import Messages, Shape, TokenIds
 from jaxinfer.serve.errors import HttpError
 from jaxinfer.serve.exchange import Exchange
@@ -29,6 +29,8 @@ async def tokenize(exchange: Exchange, request: TokenizeRequest) -> Json:
 
 
 async def detokenize(exchange: Exchange, request: DetokenizeRequest) -> Json:
+    _check_length(exchange.service, len(request.tokens), "tokens")
+    exchange.hold_bytes(costs.OUTPUT_TOKEN_BYTES * len(request.tokens), "its text")
     return await exchange.in_thread(_detokenize, exchange.service, request.tokens)
 
 
@@ -36,11 +38,13 @@ def _tokenize(service: Service, request: TokenizeRequest) -> Json:
     if (request.prompt is None) == (request.messages is None):
         raise RequestError("Give either prompt or messages.")
     # A text may be longer than the context here, so its characters are limited instead.
-    prompts = replace(service.prompts, max_model_len=None)
+    prompts = service.prompts
+    prompts = replace(prompts, reader=replace(prompts.reader, max_model_len=None))
     turn = prompts.render(request.conversation(request.messages)) if request.messages else None
     text = turn.prompt if turn else request.prompt or ""
     _check_length(service, len(text), "characters")
     tokens = prompts.encode(turn or text, add_special_tokens=request.add_special_tokens).token_ids
+    prompts.hold.take(costs.OUTPUT_TOKEN_BYTES * len(tokens), "its tokens")
     tokenizer = service.llm.tokenizer
     return {
         "count": len(tokens),
@@ -51,7 +55,6 @@ def _tokenize(service: Service, request: TokenizeRequest) -> Json:
 
 
 def _detokenize(service: Service, tokens: list[int]) -> Json:
-    _check_length(service, len(tokens), "tokens")
     rows = service.llm.vocab_rows
     if (outside := next((token for token in tokens if not 0 <= token < rows), None)) is not None:
         raise RequestError(f"Token id {outside} is outside the vocabulary of {rows} tokens.")

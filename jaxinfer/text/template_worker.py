@@ -5,6 +5,7 @@ stops both. It is run by path and imports nothing of jaxinfer, so it starts fast
 """
 
 import contextlib
+import ctypes
 import json
 import resource
 import signal
@@ -16,6 +17,11 @@ from typing import Any, ClassVar, NoReturn
 
 import jinja2
 from jinja2 import ext, nodes, parser, sandbox
+
+_M_MMAP_THRESHOLD = -3
+# A template may use memory in proportion to what it is given, which is what the server has set aside for it.
+_BASE_BYTES = 64 << 20
+_COPIES_OF_REQUEST = 24
 
 
 class GenerationTag(ext.Extension):
@@ -67,12 +73,20 @@ def _render(line: bytes, max_chars: int) -> dict[str, str]:
     return {"text": text} if len(text) <= max_chars else {"error": f"it wrote more than {max_chars} characters"}
 
 
-def main(cpu_seconds: int, memory_bytes: int, max_chars: int) -> None:
+def _limit_memory(nbytes: int) -> None:
     with contextlib.suppress(ValueError, OSError):  # a lower limit is already set, or the system has none
-        resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
-    for line in sys.stdin.buffer:
+        resource.setrlimit(resource.RLIMIT_DATA, (nbytes, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+
+
+def main(cpu_seconds: int, memory_bytes: int, max_chars: int) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # glibc would otherwise keep what a long prompt once needed
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
+    while line := sys.stdin.buffer.readline():
+        _limit_memory(min(memory_bytes, _BASE_BYTES + _COPIES_OF_REQUEST * len(line)))
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # unhandled, so it ends the process even inside C code
         print(json.dumps(_render(line, max_chars)), flush=True)
+        del line
+        _limit_memory(memory_bytes)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def error_of(response, status=400):
         (COMPLETE, {"prompt": "a" * 4096}, "--max-model-len 6144"),
         (COMPLETE, {"prompt": "a" * 7_000_000}, "7000000 tokens > 4096 maximum (estimated"),
         (COMPLETE, {"logprobs": 21}, "20"),
-        (COMPLETE, {"prompt": "a" * 4000, "echo": True, "logprobs": 20, "n": 8}, "500000"),
+        (COMPLETE, {"prompt": "a" * 4000, "echo": True, "logprobs": 20, "n": 8}, "log-probabilities of its prompts"),
         (COMPLETE, {"suffix": "a"}, "suffix is not supported"),
         (COMPLETE, {"bad_words": ["a"]}, "bad_words is not supported"),
         (COMPLETE, {"allowed_token_ids": [3]}, "allowed_token_ids is not supported"),
@@ -93,7 +93,6 @@ def test_body_that_is_not_acceptable_json_is_refused(server, path, body, status,
 
 def test_body_of_unstated_length_is_cut_off_at_the_limit(server):
     error_of(server.http.post(CHAT, content=(b" " * (1 << 20) for _ in range(9))), 413)
-    wait_until(lambda: server.service.large_bodies.used == 0)
 
 
 def test_body_that_never_arrives_times_out(server, monkeypatch):
@@ -116,20 +115,9 @@ def test_full_queue_gets_429_until_there_is_room(start, monkeypatch):
         for path, body in VALID.items():
             response = server.http.post(path, json=body)
             assert "queue is full" in error_of(response, 429) and response.headers["retry-after"]
-    wait_until(lambda: server.service.sequences.used == server.service.prompt_tokens.used == 0)
+    wait_until(lambda: server.service.open_sequences == 0)
     server.llm.say("a")
     assert server.chat()["choices"][0]["message"]["content"] == "a"
-
-
-def test_too_many_large_requests_get_429_while_small_ones_pass(start, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_LARGE_BODIES_BYTES", 150_000)
-    server, large = start(), {"messages": HI, "padding": "x" * 100_000}
-    server.llm.say("a", then_wait=True)
-    with server.stream(CHAT, **large):
-        server.llm.say("a")
-        assert "large requests" in error_of(server.http.post(CHAT, json=large), 429)
-        assert server.chat()["choices"]
-    wait_until(lambda: server.service.large_bodies.used == 0)
 
 
 def test_template_that_raises_gives_400_with_its_message(start):
@@ -182,15 +170,3 @@ def test_wrong_type_anywhere_in_a_request_is_never_a_server_error(start, syntax)
         server.post(path, **request)
         for body in replacements(request):
             assert server.http.post(path, json=body).status_code in (200, 400), body
-
-
-def test_whole_reply_is_stopped_once_it_holds_too_many_log_probabilities(start, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_REPLY_LOGPROBS", 0)
-    server = start()
-    server.llm.max_model_len = 2  # which allows 42
-    request = {"prompt": ["a", "b"], "logprobs": 0}
-    choices = server.complete(**request, n=3)["choices"]
-    assert [(each["index"], each["text"]) for each in choices] == list(enumerate(["Hello"] * 6))
-    assert "limit of 42" in error_of(server.http.post(COMPLETE, json=request | {"n": 4}))
-    wait_until(lambda: server.llm.stats().requests_running == 0)
-    assert len(server.chunks(COMPLETE, **request, n=4)) == 48

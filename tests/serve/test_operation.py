@@ -120,7 +120,7 @@ def test_hanging_up_aborts_every_prompt(server, stream):
     server.llm.say("a", then_wait=True)
     with send_request(server, "/v1/completions", {"prompt": ["a", "b"], "stream": stream}):
         wait_until(lambda: server.llm.stats().requests_running == 2)
-    wait_until(lambda: server.llm.stats().requests_running == server.service.sequences.used == 0)
+    wait_until(lambda: server.llm.stats().requests_running == server.service.open_sequences == 0)
 
 
 def test_client_that_stops_reading_holds_up_only_its_own_stream(start):
@@ -144,7 +144,7 @@ def test_client_that_reads_nothing_is_dropped(start, monkeypatch):
     server.llm.say("a" * 4000)
     with send_request(server, CHAT, {"messages": HI, "stream": True, "n": 128}):
         wait_until(lambda: server.llm.streams and server.llm.streams[0].is_closed, seconds=30)
-        wait_until(lambda: server.service.sequences.used == 0)
+        wait_until(lambda: server.service.open_sequences == 0)
 
 
 def test_draining_finishes_running_requests_and_fails_those_past_the_deadline(start):
