@@ -1,5 +1,6 @@
 """Separates a model's reasoning from its answer as a reply streams in."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,10 +19,16 @@ _SYNTAXES = {
     "think": THINK,
     "qwen3": THINK,
     "deepseek_r1": THINK,
+    **dict.fromkeys(("deepseek_v3", "glm45", "kimi_k2", "minimax_m2", "nemotron_v3", "olmo3", "step3p5"), THINK),
     "mistral": ReasoningSyntax("[THINK]", "[/THINK]"),
     "command_r7b": ReasoningSyntax("<|START_THINKING|>", "<|END_THINKING|>"),
+    "seed_oss": ReasoningSyntax("<seed:think>", "</seed:think>"),
+    "gemma4": ReasoningSyntax("<|channel>thought", "<channel|>"),
+    "apertus": ReasoningSyntax("<|inner_prefix|>", "<|inner_suffix|>"),
+    "openai_gptoss": ReasoningSyntax("<|channel|>analysis<|message|>", "<|end|>"),
     "none": None,
 }
+_CLOSING_TAG = re.compile(r"</([\w:|]{0,32}(?:think|thought|reason)[\w|]{0,32})>")
 
 
 def reasoning_syntax_named(name: str) -> ReasoningSyntax | None:
@@ -31,9 +38,12 @@ def reasoning_syntax_named(name: str) -> ReasoningSyntax | None:
         raise UsageError(f"--reasoning-parser {name!r} is not one of {', '.join(_SYNTAXES)}.") from None
 
 
-def detect_reasoning_syntax(template: str) -> ReasoningSyntax:
+def reasoning_mentioned_in(template: str) -> ReasoningSyntax:
     """Many models think in `<think>` though their templates never mention it."""
-    return next((syntax for syntax in _SYNTAXES.values() if syntax and syntax.closer in template), THINK)
+    # Other templates end their turns with the marker that closes gpt-oss's reasoning.
+    known = (each for each in _SYNTAXES.values() if each and (each.closer != "<|end|>" or each.opener in template))
+    tagged = (ReasoningSyntax(f"<{tag[1]}>", tag[0]) for tag in _CLOSING_TAG.finditer(template))
+    return next((syntax for syntax in (*known, *tagged) if syntax.closer in template), THINK)
 
 
 @dataclass(frozen=True)
@@ -48,8 +58,14 @@ class ReasoningParser:
         self._opener = syntax.opener
         self._closer = StopStrings([syntax.closer])
         self._state = self._thinking if opened_by_prompt else self._undecided
-        self._held = ""
+        self._space: list[str] = []
+        self._start = ""  # of the reply, while it may yet be the opener
         self._has_reasoning = False
+
+    @property
+    def is_answering(self) -> bool:
+        """Whether the reasoning has been closed, or there was none."""
+        return self._state in (self._before_answer, self._answering)
 
     def push(self, text: str) -> Iterator[Reasoning | str]:
         return self._state(text)
@@ -57,18 +73,19 @@ class ReasoningParser:
     def finish(self) -> Iterator[Reasoning | str]:
         if self._state == self._thinking:
             yield from self._reasoning(self._closer.flush())
-        elif self._state == self._undecided and self._held:
-            yield self._held
+        elif self._state == self._undecided:
+            yield from self._answering("".join(self._space) + self._start)
 
     def _undecided(self, text: str) -> Iterator[Reasoning | str]:
-        self._held += text
-        start = self._held.lstrip()
+        text = self._start + text
+        self._start = start = text.lstrip()
+        self._space.append(text[: len(text) - len(start)])
         if start.startswith(self._opener):
-            self._held, self._state = "", self._thinking
+            self._space, self._state = [], self._thinking
             yield from self._thinking(start.removeprefix(self._opener))
         elif not self._opener.startswith(start):
             self._state = self._answering
-            yield self._held
+            yield "".join(self._space) + start
 
     def _thinking(self, text: str) -> Iterator[Reasoning | str]:
         yield from self._reasoning(self._closer.push(text))
@@ -87,6 +104,6 @@ class ReasoningParser:
 
     def _reasoning(self, text: str) -> Iterator[Reasoning]:
         if visible := text.rstrip():
-            yield Reasoning(self._held + visible if self._has_reasoning else visible.lstrip())
-            self._held, self._has_reasoning = "", True
-        self._held += text[len(visible) :]
+            yield Reasoning("".join(self._space) + visible if self._has_reasoning else visible.lstrip())
+            self._space, self._has_reasoning = [], True
+        self._space.append(text[len(visible) :])

@@ -1,51 +1,58 @@
 """One assistant turn in a model's own dialect: the prompt that asks for it, the grammar it obeys, and its parser."""
 
-from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from jaxinfer.errors import RequestError
 from jaxinfer.text.chat_template import choose_template
 from jaxinfer.text.conversation import Conversation
-from jaxinfer.text.dialect import end_of_turn_ids
+from jaxinfer.text.dialect import learn_dialect
 from jaxinfer.text.grammar import to_lark
 from jaxinfer.text.lark import LarkBuilder
 from jaxinfer.text.messages import normalize_tools, text_of
-from jaxinfer.text.reasoning import Reasoning, ReasoningParser, detect_reasoning_syntax, reasoning_syntax_named
+from jaxinfer.text.reasoning import Reasoning, ReasoningParser, reasoning_syntax_named
 from jaxinfer.text.rendering import render_conversation
 from jaxinfer.text.tokenizer import Tokenizer
-from jaxinfer.text.tools import hermes
-from jaxinfer.text.tools.parser import ToolCallParser
-from jaxinfer.text.tools.syntax import Schemas, ToolCall, ToolCallArguments, ToolCallStart, without_lookaround
-from jaxinfer.text.tools.table import detect_tool_syntax, tool_syntax_named
+from jaxinfer.text.tools.grammar import CallGrammar
+from jaxinfer.text.tools.parser import ThoughtParser, ToolCallParser
+from jaxinfer.text.tools.pattern import first_marker, is_marker
+from jaxinfer.text.tools.schemas import without_lookaround
+from jaxinfer.text.tools.syntax import Schemas, ToolCall, ToolCallArguments, ToolCallStart
 
 Piece = str | Reasoning | ToolCallStart | ToolCallArguments | ToolCall
 
-
-def _in_parts(piece: Piece) -> list[Piece]:
-    if isinstance(piece, ToolCall):
-        return [ToolCallStart(piece.name), ToolCallArguments(piece.arguments_json), piece]
-    return [piece]
+_SPACE = r"/[ \n]{1,2}/?"
 
 
 class ReplyParser:
     """For one choice of one turn."""
 
-    def __init__(self, reasoning: ReasoningParser | None, calls: ToolCallParser) -> None:
+    def __init__(self, reasoning: ReasoningParser | None, thought: ThoughtParser, answer: ToolCallParser) -> None:
         self._reasoning = reasoning
-        self._calls = calls
+        self._thought: ThoughtParser | None = thought
+        self._answer = answer
         self.call_count = 0
+        """Of whole calls."""
 
     def push(self, text: str, *, last: bool, cut: bool = False) -> list[Piece]:
         """`cut` says that the reply ends at a limit, and not because the model ended it."""
-        pieces = list(self._find_calls(self._reasoning.push(text) if self._reasoning else [text]))
-        if last:
-            pieces += self._find_calls(self._reasoning.finish() if self._reasoning else [])
-            pieces += self._calls.finish()
+        pieces: list[Piece] = []
+        if self._reasoning:
+            parts = [*self._reasoning.push(text), *(self._reasoning.finish() if last else ())]
+            pieces += self._read_thought("".join(part.text for part in parts if isinstance(part, Reasoning)), last, cut)
+            text = "".join(part for part in parts if isinstance(part, str))
+        pieces += self._answer.push(text, last=last, cut=cut)
         self.call_count += sum(isinstance(piece, ToolCall) for piece in pieces)
-        return [part for piece in pieces for part in _in_parts(piece)]
+        return pieces
 
-    def _find_calls(self, pieces: Iterable[Reasoning | str]) -> Iterator[Piece]:
-        for piece in pieces:
-            yield from self._calls.push(piece) if isinstance(piece, str) else [piece]
+    def _read_thought(self, text: str, last: bool, cut: bool) -> list[Piece]:
+        assert self._reasoning
+        if not self._thought:
+            return []
+        is_closed = self._reasoning.is_answering
+        pieces = self._thought.push(text, last=last or is_closed, cut=cut or is_closed)
+        if is_closed:
+            self._thought = None
+        return [Reasoning(piece) if isinstance(piece, str) else piece for piece in pieces]
 
 
 class Turn:
@@ -68,43 +75,63 @@ class Turn:
         }
         self._check_choice()
 
-        self._template = choose_template(tokenizer.chat_templates, with_tools=bool(self._tools)) or ""
-        named = tool_syntax_named(tool_call_parser) if tool_call_parser else None
-        self._syntax = named or detect_tool_syntax(self._template) or hermes.SYNTAX
-        self.reasoning = (
-            reasoning_syntax_named(reasoning_parser) if reasoning_parser else detect_reasoning_syntax(self._template)
-        )
-        self.prompt = render_conversation(tokenizer, conversation, self._tools, self._template, self._syntax)
+        template = choose_template(tokenizer.chat_templates, with_tools=bool(self._tools)) or ""
+        self._dialect = dialect = learn_dialect(tokenizer, template, tool_call_parser)
+        self.reasoning = reasoning_syntax_named(reasoning_parser) if reasoning_parser else dialect.reasoning
+        self.prompt = render_conversation(tokenizer, conversation, self._tools, template, dialect.tools)
         self._prompt_end = self.prompt[-256:].rstrip()
+        self._template_reasons = self.reasoning is not None and self.reasoning.closer in template
         self.starts_in_reasoning = self._leaves_reasoning_open(conversation)
-        self.stop_token_ids = end_of_turn_ids(tokenizer)
+        self.stop_token_ids = dialect.stop_token_ids(tokenizer.added_tokens)
         """The tokens with which the template ends the model's turn."""
+
+        around = (dialect.after_reasoning, dialect.answer_start.strip(), dialect.answer_end)
+        wrappers = [*dialect.tools.wrappers, *(text for text in around if is_marker(first_marker(text)))]
+        self._syntax = replace(dialect.tools, wrappers=tuple(wrappers))
 
     @property
     def needs_special_tokens(self) -> bool:
         """Whether a marker that the parser looks for would be lost if special tokens were skipped."""
-        markers = [*(self.reasoning or ()), *((self._syntax.opener, self._syntax.closer) if self._schemas else ())]
         added, special = self._tokenizer.added_tokens, self._tokenizer.special_token_ids
-        return any(added.get(marker) in special for marker in markers if marker)
+        wrappers = (wrapper for wrapper in self._syntax.wrappers if wrapper not in added)
+        markup = "\0".join([*(self.reasoning or ()), *wrappers, self._syntax.markup if self._schemas else ""])
+        return any(token in markup for token, id_ in added.items() if id_ in special and token.strip())
 
     def grammar(self) -> str | None:
         """Lark for the whole reply, or None if the reply is free."""
-        lark = LarkBuilder(self._tokenizer.added_tokens)
-        if self._choice.required:
-            answer = self._calls_rule(lark)
-        elif self._constraint:
-            answer = lark.nested(to_lark(self._constraint.kind, self._constraint.spec))
-            if self._constraint.or_tool_calls and self._schemas:
-                answer = lark.rule(f"{answer} | {self._calls_rule(lark)}")
-        else:
+        choice, constraint = self._choice, self._constraint
+        strict = {tool["function"]["name"] for tool in self._tools if tool["function"].get("strict") is True}
+        if not (choice.required or constraint or (self._schemas and (strict or choice.names))):
             return None
-        return lark.build(f"{self._reasoning_rule(lark)} {answer}")
+        # While the model is free to answer, a tool that is not strict may be given any arguments.
+        schemas: Schemas = {
+            name: without_lookaround(self._schemas[name]) if choice.required or constraint or name in strict else {}
+            for name in choice.names or self._schemas
+        }
+        lark = LarkBuilder(self._tokenizer.added_tokens, self._tokenizer.special_token_ids)
+        calls = CallGrammar(lark, self._syntax, schemas, parallel=choice.parallel)
+        if choice.required:
+            reply = f"{_SPACE} {calls.calls()}"
+        elif constraint:
+            reply = self._wrapped(lark, lark.nested(to_lark(constraint.kind, constraint.spec)))
+            if constraint.or_tool_calls and schemas:
+                reply = f"({reply} | {_SPACE} {calls.calls()})"
+        else:
+            reply = f"({self._wrapped(lark, calls.text(self._schemas))} | {calls.text_then_calls(self._schemas)})"
+        return lark.build(f"{self._reasoning_rule(lark)} {reply}")
 
     def parser(self) -> ReplyParser:
         reasoning = None
         if self.reasoning:
             reasoning = ReasoningParser(self.reasoning, opened_by_prompt=self.starts_in_reasoning)
-        return ReplyParser(reasoning, ToolCallParser(self._syntax, self._schemas, parallel=self._choice.parallel))
+        start = self._dialect.answer_start
+        return ReplyParser(
+            reasoning,
+            ThoughtParser(self._syntax, self._schemas, self._choice),
+            ToolCallParser(
+                self._syntax, self._schemas, self._choice, answer_start="" if is_marker(first_marker(start)) else start
+            ),
+        )
 
     def _check_choice(self) -> None:
         if self._choice.required and not self._schemas:
@@ -120,9 +147,12 @@ class Turn:
         begun = text_of(conversation.messages[-1].get("content"), "") if conversation.continue_final_message else ""
         return self._prompt_end.endswith(opener) or (begun.lstrip().startswith(opener) and closer not in begun)
 
-    def _calls_rule(self, lark: LarkBuilder) -> str:
-        schemas = {name: without_lookaround(self._schemas[name]) for name in self._choice.names or self._schemas}
-        return lark.rule(self._syntax.grammar(lark, schemas, self._choice.parallel))
+    def _wrapped(self, lark: LarkBuilder, answer: str) -> str:
+        start, end = (
+            f"({lark.literal(text)})?" if text else ""
+            for text in (self._dialect.answer_start, self._dialect.answer_end)
+        )
+        return f"{start} {answer} {end}"
 
     def _reasoning_rule(self, lark: LarkBuilder) -> str:
         """A model that reasons may do so freely before the constrained part."""
@@ -131,7 +161,7 @@ class Turn:
         opener, closer = self.reasoning
         opened = self.starts_in_reasoning
         # Qwen3-Coder has the token and never thinks, so the template must know of it too.
-        if not opened and not (opener in self._tokenizer.added_tokens and closer in self._template):
+        if not opened and not (first_marker(opener) in self._tokenizer.added_tokens and self._template_reasons):
             return ""
-        thought = lark.text_until(closer) + r" /\n{1,2}/?"
-        return thought if opened else f"({lark.literal(opener)} {thought})?"
+        thought = rf"{lark.text_until(closer)} /\n{{1,2}}/? {lark.literal(self._dialect.after_reasoning)}"
+        return thought if opened else rf"(/\n/? {lark.literal(opener)} {thought})?"

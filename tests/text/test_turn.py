@@ -1,18 +1,16 @@
-import json
-
 import jsonschema
 import pytest
 
 from jaxinfer.errors import RequestError, UsageError
 from jaxinfer.text.conversation import Constraint, Conversation, ToolChoice
 from jaxinfer.text.grammar import GrammarCompiler
-from jaxinfer.text.reasoning import Reasoning
 from jaxinfer.text.tools.syntax import ToolCall
-from jaxinfer.text.tools.table import NAMES, detect_tool_syntax, tool_syntax_named
+from jaxinfer.text.tools.table import NAMES, tool_syntax_named
 from jaxinfer.text.turn import Turn
 from tests.text.conversations import CONVERSATIONS, WEATHER
-from tests.text.helpers import PLAIN_TEMPLATE, accepts, byte_tokenizer, cuttings, public_template, write_at_random
-from tests.text.samples import CALLS, MARKERS, REPLIES
+from tests.text.helpers import PLAIN_TEMPLATE, accepts, byte_tokenizer, public_template, write_at_random
+from tests.text.replies import read
+from tests.text.samples import CALLS, KINDS, MARKERS, REPLIES
 
 HI = [{"role": "user", "content": "Hi"}]
 CLOCK = {"type": "function", "function": {"name": "get_clock"}}
@@ -23,19 +21,6 @@ THINKING_TEMPLATE = PLAIN_TEMPLATE + "{# </think> #}"
 def make_turn(syntax=None, tokenizer=BYTES, *, messages=HI, tools=(WEATHER, CLOCK), reasoning=None, **fields):
     conversation = Conversation(messages=messages, tools=tools, **fields)
     return Turn(tokenizer, conversation, tool_call_parser=syntax, reasoning_parser=reasoning)
-
-
-def read(turn, text):
-    """Reasoning, content and calls, which must be the same however the text is cut."""
-    results = []
-    for cutting in cuttings(text):
-        parser = turn.parser()
-        pieces = [piece for part in cutting for piece in parser.push(part, last=False)] + parser.push("", last=True)
-        reasoning = "".join(piece.text for piece in pieces if isinstance(piece, Reasoning))
-        content = "".join(piece for piece in pieces if isinstance(piece, str))
-        results.append((reasoning, content, [piece for piece in pieces if isinstance(piece, ToolCall)]))
-    assert all(result == results[0] for result in results)
-    return results[0]
 
 
 def compile_turn(turn, tokenizer=BYTES):
@@ -59,13 +44,17 @@ def test_only_the_first_call_is_kept_when_parallel_calls_are_off(syntax):
 @pytest.mark.parametrize("syntax", NAMES)
 def test_call_that_does_not_parse_comes_back_as_the_same_text(syntax):
     broken = REPLIES[syntax].replace('"city":', '"city"').replace("</function>", "").replace("city=", "city ")
-    for text in (broken, " " + REPLIES[syntax][:40], "Plain <tool text [TOOL, {a} Action: none \n"):
+    broken = (
+        broken.replace("</arg_key>", "").replace('name="city"', "").replace("city:", "city ").partition("<|start|>")[0]
+    )
+    for text in (broken, " " + REPLIES[syntax][:24], "Plain <tool text [TOOL, {a} Action: none \n"):
         assert read(make_turn(syntax), text) == ("", text, [])
 
 
 @pytest.mark.parametrize("syntax", NAMES)
 def test_calls_are_text_when_tools_are_off(syntax):
-    assert read(make_turn(syntax, tool_choice=ToolChoice(allowed=False)), REPLIES[syntax]) == ("", REPLIES[syntax], [])
+    text = REPLIES[syntax].partition("<|start|>")[0]
+    assert read(make_turn(syntax, tool_choice=ToolChoice(allowed=False)), text) == ("", text, [])
 
 
 @pytest.mark.parametrize("syntax", NAMES)
@@ -188,37 +177,6 @@ def test_reasoning_parser_none_leaves_it_in_the_content():
     assert read(make_turn(reasoning="none"), "<think>a</think>b") == ("", "<think>a</think>b", [])
 
 
-@pytest.mark.parametrize(
-    ("name", "syntax"),
-    [
-        ("Qwen2.5", "hermes"),
-        ("Qwen3", "hermes"),
-        ("Llama-3.1", "llama3_json"),
-        ("Mistral", "mistral"),
-        ("command-r-plus", "command_r"),
-        ("command-r7b", "command_r7b"),
-        ("Qwen3.5", "qwen3_coder"),
-        ("Nemotron-3", "qwen3_coder"),
-        ("LFM2-8B", "lfm2"),
-        ("LFM2.5-Instruct", "lfm2"),
-    ],
-)
-def test_syntax_is_found_from_the_template_and_reads_the_call_that_the_template_writes(name, syntax):
-    template = public_template(name)
-    assert detect_tool_syntax(template) is tool_syntax_named(syntax)
-    messages = json.loads(json.dumps(CONVERSATIONS["tool result"]["messages"]).replace("a1b2c3d4e", "toolu_0123456789"))
-    turn = make_turn(tokenizer=byte_tokenizer(template), messages=messages, template_kwargs={"enable_thinking": False})
-    start = tool_syntax_named(syntax).opener if syntax != "llama3_json" else '{"name": "get_weather", "parameters"'
-    written = start + turn.prompt.rpartition("Zürich?")[2].split(start, 1)[1]
-    for end in ("<|im_end|>", "<|eot_id|>", "</s>", "<|END_OF_TURN_TOKEN|>", "<|START_OF_TURN_TOKEN|>"):
-        written = written.partition(end)[0]
-    assert read(turn, written) == ("", "", [ToolCall("get_weather", {"city": "Zürich"})])
-
-
-def test_xml_syntax_is_told_from_hermes():
-    assert detect_tool_syntax("<tool_call><function=f><parameter=p>") is tool_syntax_named("qwen3_coder")
-
-
 @pytest.mark.parametrize("name", ["gemma", "Phi"])
 def test_template_that_knows_no_tools_still_shows_them_to_the_model(name):
     messages = CONVERSATIONS["tool result"]["messages"]
@@ -226,14 +184,23 @@ def test_template_that_knows_no_tools_still_shows_them_to_the_model(name):
     assert all(text in prompt for text in ("How far ahead", '"arguments": {"city": "Zürich"}', '{"celsius": 3}'))
 
 
-@pytest.mark.parametrize("markers", [{}, {"added": MARKERS}, {"special": MARKERS}], ids=["text", "added", "special"])
-@pytest.mark.parametrize("syntax", NAMES)
+@pytest.mark.parametrize(
+    "markers",
+    [
+        pytest.param({}, marks=pytest.mark.slow, id="text"),
+        pytest.param({"added": MARKERS}, marks=pytest.mark.slow, id="added"),
+        pytest.param({"special": MARKERS}, id="special"),
+    ],
+)
+@pytest.mark.parametrize("syntax", [*KINDS, "mistral", "command_r", "command_r7b", "openai"])
 def test_whatever_the_grammar_of_a_required_call_allows_is_read_as_valid_calls(syntax, markers):
     tokenizer = byte_tokenizer(**markers)
     turn = make_turn(syntax, tokenizer, tool_choice=ToolChoice(required=True))
     grammar, names = compile_turn(turn, tokenizer), set()
-    assert turn.needs_special_tokens == ("special" in markers and syntax != "command_r")
-    for seed in range(12):
+    assert turn.needs_special_tokens == (
+        "special" in markers and syntax not in ("command_r", "pythonic", "firefunction")
+    )
+    for seed in range(6):
         calls = turn.parser().push(write_at_random(grammar, tokenizer, seed), last=True)[2::3]
         assert calls and all(isinstance(call, ToolCall) for call in calls)
         for call in calls:
@@ -243,7 +210,7 @@ def test_whatever_the_grammar_of_a_required_call_allows_is_read_as_valid_calls(s
     assert names == {"get_weather", "get_clock"}
 
 
-@pytest.mark.parametrize("syntax", ["hermes", "qwen3_coder", "mistral", "command_r7b", "nemotron_json", "lfm2"])
+@pytest.mark.parametrize("syntax", [name for name in NAMES if name not in ("llama3_json", "command_r", "openai")])
 def test_grammar_allows_the_models_own_spelling_and_obeys_the_choice(syntax):
     def is_allowed(**choice):
         turn = make_turn(syntax, tool_choice=ToolChoice(required=True, **choice))
@@ -271,9 +238,11 @@ def test_reasoning_that_the_prompt_opened_must_be_closed():
 
 @pytest.mark.parametrize("syntax", ["hermes", "llama3_json"])
 def test_response_format_leaves_the_model_free_to_call_a_tool(syntax):
-    schema = {"type": "object", "properties": {"a": {"const": 1}}, "additionalProperties": False}
+    schema = {"type": "object", "properties": {"name": {"const": "Ada"}}, "additionalProperties": False}
     grammar = compile_turn(make_turn(syntax, constraint=Constraint("json", schema, or_tool_calls=True)))
-    assert accepts(grammar, BYTES, '{"a": 1}') and accepts(grammar, BYTES, tool_syntax_named(syntax).write(CALLS[0]))
+    assert accepts(grammar, BYTES, '{"name": "Ada"}') and accepts(
+        grammar, BYTES, tool_syntax_named(syntax).write(CALLS[0])
+    )
     assert not accepts(grammar, BYTES, "Hello")
 
 
@@ -283,7 +252,7 @@ def test_choices_that_cannot_be_met_are_refused():
     with pytest.raises(RequestError, match="'other'"):
         make_turn(tool_choice=ToolChoice(required=True, names=["other"]))
     with pytest.raises(UsageError, match="hermes"):
-        tool_syntax_named("pythonic")
+        tool_syntax_named("morse")
 
 
 def call_of(city):

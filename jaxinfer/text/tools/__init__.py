@@ -1,1 +1,1 @@
-"""The ways in which models write tool calls: one file each, listed in `table.py`."""
+"""Tool calls: how a syntax is described, derived from a template, read from a reply and enforced by a grammar."""

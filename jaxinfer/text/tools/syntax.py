@@ -1,30 +1,32 @@
-"""What a tool-call syntax must say about itself, and the pieces that the JSON ones share."""
+"""A description of how a model writes tool calls. The parser, the grammar and the writer all follow it."""
 
+import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from jaxinfer.text.lark import LarkBuilder
-from jaxinfer.text.rearrange import Messages
+from jaxinfer.text.tools.pattern import ARGUMENTS, NAME, atoms, fill, first_marker, is_marker
 
 Schemas = Mapping[str, Mapping[str, Any]]
 """The JSON schema of each tool's arguments, by the tool's name."""
 
-_ESCAPE_OR_QUOTE = re.compile(r'\\.|"', re.DOTALL)
-_LOOKAROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # back-references and word boundaries too
-_BETWEEN_VALUES = re.compile(r"[\s;,]*")
+BARE_KEY = re.compile(r"""[^\s,:=()\[\]{}<'"]*""")
+_TAG_THAT_HOLDS_THE_NAME = re.compile(r"<[^<>]+\Z")
 
 
 @dataclass(frozen=True)
 class ToolCall:
     name: str
     arguments: dict[str, Any]
+    streamed_json: str | None = field(default=None, compare=False, repr=False)
+    """The arguments as they were sent, which differs from `arguments` only if the model repeated a key."""
 
     @property
     def arguments_json(self) -> str:
-        return json.dumps(self.arguments, ensure_ascii=False)
+        return self.streamed_json or to_json(self.arguments)
 
 
 @dataclass(frozen=True)
@@ -41,101 +43,166 @@ class ToolCallArguments:
     text: str
 
 
-def count_json_quotes(text: str) -> int:
-    return _ESCAPE_OR_QUOTE.findall(text).count('"')
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
+class JsonArguments:
+    """One JSON object."""
+
+    def write(self, arguments: Mapping[str, Any]) -> str:
+        return to_json(arguments)
+
+
+@dataclass(frozen=True)
+class TaggedArguments:
+    """Each value stands bare between tags, so only the tool's schema may say whether `42` is a number."""
+
+    text: str
+    """The pattern of an argument, with `$key` and `$value`."""
+    other: str | None = None
+    """The pattern of one that is not a string, if the syntax tells them apart."""
+    separator: str = ""
+
+    def write(self, arguments: Mapping[str, Any]) -> str:
+        return self.separator.join(
+            fill(self.text, key=key, value=value)
+            if isinstance(value, str)
+            else fill(self.other or self.text, key=key, value=to_json(value))
+            for key, value in arguments.items()
+        )
+
+
+@dataclass(frozen=True)
+class LiteralArguments:
+    """Bare keys with literal values, as in `city="Oslo", days=2`."""
+
+    assign: str = "="
+    separator: str = ", "
+    raw_quote: str | None = None
+    """A marker that stands for quotes and needs no escapes. Nested objects then have bare keys too."""
+    sorts_keys: bool = False
+
+    def write(self, arguments: Mapping[str, Any]) -> str:
+        keys = sorted(arguments, key=str.lower) if self.sorts_keys else arguments
+        return self.separator.join(self.write_key(key) + self.write_value(arguments[key]) for key in keys)
+
+    def write_key(self, key: str) -> str:
+        return (key if key and BARE_KEY.fullmatch(key) else self.write_value(key)) + self.assign
+
+    def write_value(self, value: Any) -> str:
+        if self.raw_quote and isinstance(value, str):
+            return self.raw_quote + value + self.raw_quote
+        if self.raw_quote and isinstance(value, Mapping):
+            return "{" + self.write(value) + "}"
+        if self.raw_quote and isinstance(value, list):
+            return "[" + self.separator.join(map(self.write_value, value)) + "]"
+        return to_json(value)
+
+
+class CallParts(NamedTuple):
+    lead: str
+    """Up to the arguments or, if the call is a JSON object, up to that."""
+    trail: str
+    object_keys: tuple[str, str] | None = None
+    """If the call is a JSON object, the keys of its name and arguments. They are read in any order."""
+
+
+@dataclass(frozen=True)
+class CallForm:
+    """A turn's calls are `start`, then `call` for each with `separator` between, then `end`."""
+
+    call: str
+    """A pattern with `$name` and `$arguments`, and perhaps `$id` or `$index`."""
+    arguments: JsonArguments | TaggedArguments | LiteralArguments = field(default_factory=JsonArguments)
+    start: str = ""
+    separator: str = ""
+    end: str = ""
+    is_single: bool = False
+    """The template writes one call in a turn, so the grammar allows no more."""
+
+    @cached_property
+    def parts(self) -> CallParts:
+        as_json = fill(self.call, arguments=to_json(ARGUMENTS), index="0")
+        for brace in re.finditer("{", as_json):
+            with contextlib.suppress(ValueError):
+                members, end = json.JSONDecoder().raw_decode(as_json, brace.start())
+                keys = {value: key for key, value in members.items() if value in (NAME, ARGUMENTS)}
+                if len(keys) == 2:
+                    return CallParts(as_json[: brace.start()], as_json[end:], (keys[NAME], keys[ARGUMENTS]))
+        lead, _, trail = self.call.partition(ARGUMENTS)
+        return CallParts(lead, trail)
+
+    @cached_property
+    def entries(self) -> tuple["Entry", ...]:
+        """The ways in which a first call may begin: in full, and without the outer markers, which models drop."""
+        full = (self.start + self.call).lstrip()
+        before_name = self.call.partition(NAME)[0]
+        patterns = [full]
+        if is_marker(first_marker(self.call)):
+            patterns.append(self.call.lstrip())
+        if tag := _TAG_THAT_HOLDS_THE_NAME.search(before_name):
+            patterns.append(self.call[tag.start() :])
+        if full.startswith(NAME) and self.separator.strip():
+            patterns.append(self.separator.lstrip() + self.call)
+        return tuple(Entry(self, pattern) for pattern in dict.fromkeys(patterns))
+
+    def write(self, *calls: ToolCall) -> str:
+        written = (
+            fill(
+                self.call,
+                name=call.name,
+                arguments=self.arguments.write(call.arguments),
+                id=f"call{index:05}",
+                index=str(index),
+            )
+            for index, call in enumerate(calls)
+        )
+        return (self.start + self.separator.join(written) + self.end).strip()
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One way into a form."""
+
+    form: CallForm
+    pattern: str
+    """All of a first call."""
+
+    @cached_property
+    def lead(self) -> str:
+        """What the pattern has before the arguments, or before the call's object and any list around that."""
+        lead = CallForm(self.pattern).parts.lead
+        return lead.rstrip().removesuffix("[") if self.form.parts.object_keys else lead
+
+    @cached_property
+    def opener(self) -> str:
+        """What to look for in a reply. It is empty for a call with no marker, which counts only at the start."""
+        opener = first_marker(CallForm(self.pattern).parts.lead)
+        return "" if opener and atoms(opener)[0] in "[{" else opener
+
+
+@dataclass(frozen=True)
 class ToolSyntax:
-    """Calls come in blocks: an opener, a body that holds one call or several, and a closer."""
-
-    template_marks: tuple[str, ...]
-    """A chat template that contains all of these uses this syntax."""
-    opener: str
-    closer: str | None = None
-    """None if a block runs to the end of the reply."""
-    parse: Callable[[str, Schemas], list[ToolCall]]
-    """Reads a body; raises ValueError if it is not well formed."""
-    write: Callable[[ToolCall], str]
-    """A whole block, for templates that cannot write one themselves."""
-    grammar: Callable[[LarkBuilder, Schemas, bool], str]
-    """A Lark expression for one call of any of the tools or, given True, for one or more."""
-    count_quotes: Callable[[str], int] = count_json_quotes
-    """After an odd number of these, a closer is part of an argument."""
-    bare_start: str | None = None
-    """A reply that begins with this is a body with no opener."""
-    body_start: str | None = None
-    """This begins a body anywhere, for models that sometimes leave the opener out."""
+    forms: tuple[CallForm, ...]
+    """All are read, and the first is written."""
     wrappers: tuple[str, ...] = ()
     """Markers around ordinary text, which the client should not see."""
-    template_call_id: Callable[[str], str] = str
-    """A call's id in the form that the template accepts."""
-    rearrange: Callable[[Messages], Messages] = list
-    """Tried on a conversation that the template refuses."""
+    template_marks: tuple[str, ...] = ()
+    """A template that writes no call itself uses this syntax if it contains all of these."""
 
+    @cached_property
+    def entries(self) -> tuple[Entry, ...]:
+        return tuple(entry for form in self.forms for entry in form.entries)
 
-def json_values(text: str) -> Iterator[Any]:
-    """The values in a text that holds nothing else. Models put real newlines in strings, so those are allowed."""
-    decoder = json.JSONDecoder(strict=False)
-    position = 0
-    while (gap := _BETWEEN_VALUES.match(text, position)) and gap.end() < len(text):
-        value, position = decoder.raw_decode(text, gap.end())
-        yield value
+    @cached_property
+    def markup(self) -> str:
+        """All the fixed text of a call, in which to look for a token."""
+        texts = (text for form in self.forms for text in (form.start, form.call, form.separator, form.end))
+        styles = (text for form in self.forms for text in vars(form.arguments).values() if isinstance(text, str))
+        return "\0".join([*texts, *styles])
 
-
-def parse_json_calls(body: str, *, name_key: str = "name") -> list[ToolCall]:
-    """Objects with a name and arguments, side by side or in a list."""
-    objects = [item for value in json_values(body) for item in (value if isinstance(value, list) else [value])]
-    return [_call_from_object(item, name_key) for item in objects]
-
-
-def write_json_call(call: ToolCall, name_key: str, arguments_key: str) -> str:
-    return json.dumps({name_key: call.name, arguments_key: call.arguments}, ensure_ascii=False)
-
-
-def json_call_rule(lark: LarkBuilder, schemas: Schemas, name_key: str, arguments_key: str) -> str:
-    """A call's object from its name on: the caller writes the opening brace."""
-    alternatives = []
-    for name, schema in schemas.items():
-        head = f'"{name_key}": {json.dumps(name, ensure_ascii=False)}, "{arguments_key}": '
-        alternatives.append(f'{lark.literal(head)} {lark.json(closed(schema), lenient=True)} "}}"')
-    return lark.rule(" | ".join(alternatives))
-
-
-def repeated(item: str, separator: str, *, many: bool) -> str:
-    return f"{item} ({separator} {item})*" if many else item
-
-
-def closed(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """Tools rarely forbid arguments that they do not list, and a model that is forced to call one invents some."""
-    required = schema.get("required")
-    is_plain = (
-        isinstance(properties := schema.get("properties"), Mapping)
-        and not {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"} & schema.keys()
-        and all(name in list(properties) for name in (required if isinstance(required, Sequence) else ()))
-    )
-    return {"type": "object", **({"additionalProperties": False} if is_plain else {}), **schema}
-
-
-def without_lookaround(schema: Any) -> Any:
-    """A grammar cannot follow such a `pattern`, and zod writes one for every e-mail address."""
-    if isinstance(schema, list):
-        return list(map(without_lookaround, schema))
-    if not isinstance(schema, Mapping):
-        return schema
-    return {
-        key: value if key in ("const", "enum") else without_lookaround(value)
-        for key, value in schema.items()
-        if not (key == "pattern" and isinstance(value, str) and _LOOKAROUND.search(value))
-    }
-
-
-def _call_from_object(item: Any, name_key: str) -> ToolCall:
-    if not isinstance(item, dict) or not isinstance(item.get(name_key), str) or not item[name_key]:
-        raise ValueError("a call needs a name")
-    arguments: Any = next((item[key] for key in ("arguments", "parameters") if item.get(key) is not None), {})
-    if isinstance(arguments, str):
-        arguments = json.loads(arguments)
-    if not isinstance(arguments, dict):
-        raise ValueError("arguments must be an object")
-    return ToolCall(item[name_key], arguments)
+    def write(self, *calls: ToolCall) -> str:
+        """For templates that cannot write a call themselves."""
+        return self.forms[0].write(*calls)

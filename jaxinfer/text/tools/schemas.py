@@ -1,0 +1,95 @@
+"""What the parser and the grammar need to know of a tool's JSON schema, which may be malformed."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Schema = Mapping[str, Any]
+
+_DEFINITIONS = ("$defs", "definitions")
+_LOOKAROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # back-references and word boundaries too
+_MAX_OPTIONS = 256
+
+
+def as_schema(value: Any) -> Schema:
+    return value if isinstance(value, Mapping) else {}
+
+
+def properties_of(schema: Schema) -> dict[str, Schema]:
+    return {key: as_schema(each) for key, each in as_schema(schema.get("properties")).items()}
+
+
+def required_of(schema: Schema) -> list[Any]:
+    return listed if isinstance(listed := schema.get("required"), list) else []
+
+
+def listed_values(schema: Schema) -> list[Any]:
+    listed = [schema["const"]] if "const" in schema else schema.get("enum")
+    return listed if isinstance(listed, list) else []
+
+
+def with_definitions(schema: Schema, root: Schema) -> Schema:
+    """A part of `root` that can stand alone."""
+    return {**{key: root[key] for key in _DEFINITIONS if key in root}, **schema} if _refers(schema) else schema
+
+
+def options_of(schema: Schema, root: Schema) -> list[Schema]:
+    """The plain schemas of which a value must obey one: references are followed, and unions taken apart."""
+    options, waiting = [], [schema]
+    for _ in range(_MAX_OPTIONS):
+        each = waiting.pop()
+        union, only = each.get("anyOf") or each.get("oneOf"), each.get("allOf")
+        if isinstance(pointer := each.get("$ref"), str):
+            target = root
+            for step in pointer.split("/")[1:]:
+                target = as_schema(target.get(step))
+            waiting.append(target)
+        elif isinstance(kinds := each.get("type"), list) and kinds:
+            waiting += [{**each, "type": str(kind)} for kind in reversed(kinds)]
+        elif kinds is None and isinstance(union, list) and union:
+            waiting += map(as_schema, reversed(union))
+        elif kinds is None and isinstance(only, list) and len(only) == 1:
+            waiting.append(as_schema(only[0]))
+        else:
+            options.append(each)
+        if not waiting:
+            return options
+    return [{}]
+
+
+def type_of(option: Schema) -> str:
+    """Of a plain schema. It is empty if any type will do."""
+    if isinstance(kind := option.get("type"), str):
+        return kind
+    listed = listed_values(option)
+    return "string" if listed and all(isinstance(value, str) for value in listed) else ""
+
+
+def closed(schema: Schema) -> dict[str, Any]:
+    """Tools rarely forbid arguments that they do not list, and a model that is forced to call one invents some."""
+    required = schema.get("required")
+    is_plain = (
+        isinstance(properties := schema.get("properties"), Mapping)
+        and not {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"} & schema.keys()
+        and all(name in list(properties) for name in (required if isinstance(required, Sequence) else ()))
+    )
+    return {"type": "object", **({"additionalProperties": False} if is_plain else {}), **schema}
+
+
+def without_lookaround(schema: Any) -> Any:
+    """A grammar cannot follow such a `pattern`, and zod writes one for every e-mail address."""
+    if isinstance(schema, list):
+        return list(map(without_lookaround, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    return {
+        key: value if key in ("const", "enum") else without_lookaround(value)
+        for key, value in schema.items()
+        if not (key == "pattern" and isinstance(value, str) and _LOOKAROUND.search(value))
+    }
+
+
+def _refers(schema: Any) -> bool:
+    if isinstance(schema, Mapping):
+        return "$ref" in schema or any(map(_refers, schema.values()))
+    return isinstance(schema, list) and any(map(_refers, schema))
