@@ -58,7 +58,7 @@ class Request:
             self.end_of_turn_ids,
         )
         self.stop_token_ids = self.reply.stop_token_ids
-        self.mailbox = Mailbox(self.reply)
+        self.mailbox = Mailbox(self.reply, self.grammar)
 
     @property
     def is_scoring_prompt(self) -> bool:
@@ -166,7 +166,7 @@ class Choice(TokenSequence):
         self._scores_prompt = index == 0 and request.params.prompt_logprobs is not None
         self._scored_positions = 0
         self._stop_reason: str | int | None = None
-        self._thought = request.thought and Thought(request.thought, request.vocabulary.require_tokenizer())
+        self._thought = Thought(request.thought, request.vocabulary.require_tokenizer()) if request.thought else None
         self._stop_search = _stop_search(request) if request.params.stop else None
         self._has_rules = request.grammar is not None or has_penalties(request.params)
         self.needs_last_token = self._has_rules or self._is_near_budget()

@@ -10,6 +10,7 @@ from typing import Self
 from jaxinfer.engine.outputs import RequestOutput, merged
 from jaxinfer.engine.replies import News, Reply
 from jaxinfer.errors import JaxinferError, RequestError
+from jaxinfer.text.grammar import Grammar
 
 MAX_UNREAD_ENTRIES = 500_000
 _QUICK_ENTRIES = 1000
@@ -19,7 +20,8 @@ _QUICK_ENTRIES = 1000
 class Mailbox:
     """Later news is merged into what is unread, so the engine never waits. The reader makes an output of it."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: Reply, grammar: Grammar | None) -> None:
+        self.grammar = grammar
         self.holds_until_finished = False
         """The reader wants the whole result, and is not woken for pieces of it."""
         self._reply = reply
@@ -116,6 +118,11 @@ class _Handle:
     def unread_entries(self) -> int:
         """Tokens and log-probabilities that have been made and not yet read."""
         return self._mailbox.unread_entries
+
+    @property
+    def grammar_bytes(self) -> int:
+        """What its grammar has grown by."""
+        return self._mailbox.grammar.grown_bytes if self._mailbox.grammar else 0
 
     def abort(self) -> None:
         """Ends the request after the step that is running. Its unfinished choices get the finish reason `abort`."""

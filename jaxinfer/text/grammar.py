@@ -1,12 +1,15 @@
 """Structured output: compiles a schema, regex, choice or grammar with llguidance, and says which tokens may follow."""
 
+import copy
 import json
 import re
 import threading
 import time
+import weakref
+from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
     import llguidance
 
 GrammarKind = Literal["json", "regex", "choice", "grammar"]
+T = TypeVar("T")
 
 MAX_GRAMMAR_CHARS = 256 << 10
 MAX_SECONDS_PER_TOKEN = 0.1
@@ -26,6 +30,8 @@ _SLOW_SECONDS_PER_TOKEN = 0.002
 _LATEST_TOKEN_WEIGHT = 0.1
 # An optional property takes four. llguidance holds the GIL while it fills a row, for a time that is quadratic in this.
 _MAX_ITEMS_IN_ROW = 5000
+_FIRST_LEXER_STATES, _MOST_LEXER_STATES = 1 << 10, 1 << 18
+_BYTES_PER_STATE, _BYTES_PER_SOURCE_CHARACTER = 1024, 80
 _TOO_OPEN = (
     "too many things may come next. In a schema, keep an object's optional properties under 1,200, by making some "
     "required or nesting them. In a grammar, match longer pieces of text with each terminal, and leave one way to "
@@ -41,55 +47,96 @@ _PLACE_IN_SOURCE = re.compile(r"^(?:at )?\d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)
 
 
 @dataclass
-class _Pace:
+class _Costs:
+    """What all copies of a grammar share."""
+
+    new_matcher: Callable[[int], "llguidance.LLMatcher"]
+    """It takes the most states that the lexer may have."""
+    source_characters: int
     seconds_per_token: float = 0.0
+    grown_bytes: int = 0
+
+
+class _Lexer:
+    """Stands for a lexer that a matcher and its copies share, and counts it while any of them lives."""
+
+    def __init__(self, costs: _Costs, states: int) -> None:
+        self.states = states
+        if states > _FIRST_LEXER_STATES:
+            size = states * _BYTES_PER_STATE + costs.source_characters * _BYTES_PER_SOURCE_CHARACTER
+            costs.grown_bytes += size
+            weakref.finalize(self, lambda: setattr(costs, "grown_bytes", costs.grown_bytes - size))
 
 
 class Grammar:
-    """One sequence's place in a grammar. Copies share a lexer and its lock, and the record of what a token costs."""
+    """One sequence's place in a grammar. Copies share a lexer, and its lock.
 
-    def __init__(
-        self, matcher: "llguidance.LLMatcher", mask_words: int, pace: _Pace, mask: np.ndarray | None = None
-    ) -> None:
-        self._matcher, self._mask_words, self._pace, self._mask = matcher, mask_words, pace, mask
+    A lexer gains states as it meets text, by the megabyte under `maxLength`, and llguidance does not tell its size.
+    So it has a limit, at which it is made again with twice the room.
+    """
+
+    def __init__(self, costs: _Costs, mask_words: int) -> None:
+        self._costs, self._mask_words = costs, mask_words
+        self._lexer = _Lexer(costs, _FIRST_LEXER_STATES)
+        self._matcher = costs.new_matcher(self._lexer.states)
+        self._token_ids = array("i")
+        self._mask: np.ndarray | None = None
 
     @property
     def is_slow(self) -> bool:
-        return self._pace.seconds_per_token > _SLOW_SECONDS_PER_TOKEN
+        return self._costs.seconds_per_token > _SLOW_SECONDS_PER_TOKEN
 
-    def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._mask_words, self._pace, self._mask)
-
-    def allowed(self) -> np.ndarray:
-        """int32 words with a bit per model row. Stop tokens are allowed only where the text may end."""
-        if self._mask is None:
-            self._pace.seconds_per_token *= 1 - _LATEST_TOKEN_WEIGHT
-            mask = self._timed(self._matcher.compute_bitmask)
-            self._mask = np.frombuffer(mask, np.int32)[: self._mask_words]
-        return self._mask
-
-    def advance(self, token_id: int) -> None:
-        self._mask = None
-        self._timed(self._matcher.consume_token, token_id)
-
-    def count_accepted(self, token_ids: Sequence[int]) -> int:
-        """How many of these could follow, in order. Nothing is consumed."""
-        return self._matcher.validate_tokens(list(token_ids))
+    @property
+    def grown_bytes(self) -> int:
+        """What it and its copies may take, beyond the first lexer's 1 MiB."""
+        return self._costs.grown_bytes
 
     @property
     def is_finished(self) -> bool:
         """Nothing but a stop token can follow."""
         return self._matcher.is_stopped()
 
-    def _timed(self, work: Callable[..., Any], *arguments: int) -> Any:
-        started = time.thread_time()
-        result = work(*arguments)
-        self._pace.seconds_per_token += _LATEST_TOKEN_WEIGHT * (time.thread_time() - started)
-        if self._matcher.is_error():
-            raise RequestError(f"The output's grammar cannot be followed: {_explain(self._matcher.get_error())}")
-        if self._pace.seconds_per_token > MAX_SECONDS_PER_TOKEN:
-            raise RequestError(f"The output's grammar takes over {MAX_SECONDS_PER_TOKEN} seconds a token: {_TOO_OPEN}")
-        return result
+    def copy(self) -> "Grammar":
+        other = copy.copy(self)
+        other._matcher, other._token_ids = self._matcher.deep_copy(), self._token_ids[:]
+        return other
+
+    def allowed(self) -> np.ndarray:
+        """int32 words with a bit per model row. Stop tokens are allowed only where the text may end."""
+        if self._mask is None:
+            self._costs.seconds_per_token *= 1 - _LATEST_TOKEN_WEIGHT
+            mask = self._do(lambda matcher: matcher.compute_bitmask())
+            self._mask = np.frombuffer(mask, np.int32)[: self._mask_words]
+        return self._mask
+
+    def advance(self, token_id: int) -> None:
+        self._do(lambda matcher: matcher.consume_token(token_id))
+        self._token_ids.append(token_id)
+        self._mask = None
+
+    def count_accepted(self, token_ids: Sequence[int]) -> int:
+        """How many of these could follow, in order. Nothing is consumed."""
+        return self._do(lambda matcher: matcher.validate_tokens(list(token_ids)))
+
+    def _do(self, work: Callable[["llguidance.LLMatcher"], T]) -> T:
+        while True:
+            started = time.thread_time()
+            result = work(self._matcher)
+            self._costs.seconds_per_token += _LATEST_TOKEN_WEIGHT * (time.thread_time() - started)
+            if self._costs.seconds_per_token > MAX_SECONDS_PER_TOKEN:
+                raise RequestError(f"The output's grammar takes over {MAX_SECONDS_PER_TOKEN} s a token: {_TOO_OPEN}")
+            if not self._matcher.is_error():
+                return result
+            error = self._matcher.get_error()
+            if "too many states" not in error or self._lexer.states >= _MOST_LEXER_STATES:
+                raise RequestError(f"The output's grammar cannot be followed: {_explain(error)}")
+            self._grow()
+
+    def _grow(self) -> None:
+        self._lexer = _Lexer(self._costs, 2 * self._lexer.states)
+        self._matcher = self._costs.new_matcher(self._lexer.states)
+        for token_id in self._token_ids:  # One call for all of them would hold the GIL throughout.
+            self._matcher.consume_token(token_id)
 
 
 class GrammarCompiler:
@@ -107,9 +154,14 @@ class GrammarCompiler:
         import llguidance
 
         source = llguidance.LLMatcher.grammar_from_lark(_ANY_SPELLING + to_lark(kind, spec))
-        limits = llguidance.LLParserLimits(max_items_in_row=_MAX_ITEMS_IN_ROW, verbose_errors=False)
-        matcher = llguidance.LLMatcher(self.prepare(), source, log_level=0, limits=limits)
-        grammar = Grammar(matcher, -(-self._vocab_rows // 32), _Pace())
+
+        def new_matcher(states: int) -> llguidance.LLMatcher:
+            limits = llguidance.LLParserLimits(
+                max_items_in_row=_MAX_ITEMS_IN_ROW, max_lexer_states=states, verbose_errors=False
+            )
+            return llguidance.LLMatcher(self.prepare(), source, log_level=0, limits=limits)
+
+        grammar = Grammar(_Costs(new_matcher, len(source)), mask_words=-(-self._vocab_rows // 32))
         grammar.allowed()  # a grammar that cannot even start is refused now, not in mid-stream
         return grammar
 
@@ -171,6 +223,8 @@ def quote(text: str) -> str:
 def _explain(error: str) -> str:
     """llguidance quotes our grammar, not what the caller wrote, and advises an option that the caller cannot set."""
     cause = _PLACE_IN_SOURCE.sub("", error)[:500].strip()
+    if "too many states" in cause:
+        return "it counts too far. Leave out a large maxLength, or a large bound on a repeat."
     if "Current row has" in cause or "Too many items" in cause:
         return _TOO_OPEN
     return "oneOf works only if its cases clearly exclude each other. Use anyOf." if "coerce_one_of" in cause else cause

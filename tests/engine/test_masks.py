@@ -46,6 +46,6 @@ def test_a_grammar_that_takes_too_long_fails_its_own_request_only(monkeypatch):
     monkeypatch.setattr(grammar, "MAX_SECONDS_PER_TOKEN", 0)
     rig.finish()
     assert unread(free).outputs[0].token_ids == continuation([3], 16)
-    with pytest.raises(RequestError, match="seconds a token"):
+    with pytest.raises(RequestError, match=" s a token"):
         while unread(bound):
             pass

@@ -104,3 +104,22 @@ def test_too_many_optional_properties_are_refused_with_a_remedy():
     grammar = compile_grammar("json", optional_properties(1400))
     with pytest.raises(RequestError, match="optional properties under 1,200"):
         write_at_random(grammar, BYTES, seed=0)
+
+
+def test_a_lexer_that_counts_grows_by_known_steps_and_keeps_its_place():
+    first = compile_grammar("json", {"type": "string", "maxLength": 3000})
+    grammar = first.copy()
+    for token_id in BYTES.encode('"' + "a" * 3000, add_special_tokens=False):
+        assert token_id in allowed_ids(grammar)
+        grammar.advance(token_id)
+    assert BYTES.decode(allowed_ids(grammar).tolist()) == '"'
+    assert first.grown_bytes >= 2 << 20
+    del grammar
+    assert first.grown_bytes == 0
+
+
+def test_a_lexer_has_a_limit(monkeypatch):
+    monkeypatch.setattr("jaxinfer.text.grammar._MOST_LEXER_STATES", 2048)
+    grammar = compile_grammar("json", {"type": "string", "minLength": 3000})
+    with pytest.raises(RequestError, match="counts too far"):
+        write_at_random(grammar, BYTES, seed=0)
