@@ -1,5 +1,7 @@
 """The compiled programs of a step. They are made from shapes alone: no weight is needed, nor even a real device."""
 
+import logging
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
@@ -23,9 +25,12 @@ from jaxinfer.runtime.ledger import workspace_bytes
 from jaxinfer.runtime.sampler import Sampler
 from jaxinfer.runtime.stages import Blueprint, Stage, cut_into_stages
 from jaxinfer.runtime.whole_step import WholeStep, select_rows
+from jaxinfer.units import format_bytes
 
 # XLA's default order leaves many small operations ready at once. It then wakes threads, which crowd the kernels'.
 _COMPILER_OPTIONS: dict[str, Any] = {"cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}}
+
+logger = logging.getLogger(__name__)
 
 
 class Call(NamedTuple):
@@ -52,6 +57,9 @@ class Programs:
         resident = [stage for stage in self.stages if stage.tier == "device"]
         settings = self.sampler.sampleable_tokens, layout.platform, layout.model.mtp is not None
         self.whole_step = WholeStep(resident, devices.groups[0].ops, self.batch_format, *settings)
+        self.room_bytes: float = math.inf
+        """The most that the one program may allocate on a device."""
+        self._whole_fits: dict[int, bool] = {}
         self._wholes: dict[int, tuple[list[Call], Compiled]] = {}
         self._calls: dict[int, list[Call]] = {}
         self._read_outs: dict[tuple[int, int], tuple[Compiled, Compiled]] = {}
@@ -77,6 +85,21 @@ class Programs:
                 self._once(_head, (head, group.ops), group, head.arrays, select.out_info),
             )
         return self._read_outs[tokens, rows]
+
+    def is_whole(self, tokens: int) -> bool:
+        """Whether a step of this size is one program. Otherwise it takes the stages, which were checked at start-up.
+
+        The one program is checked only when it is compiled, since it takes far too long for the weights to wait.
+        """
+        if tokens not in self.layout.whole_step_buckets:
+            return False
+        if tokens not in self._whole_fits:
+            needed_bytes = workspace_bytes(self.whole(tokens)[1])
+            self._whole_fits[tokens] = needed_bytes <= self.room_bytes
+            if not self._whole_fits[tokens]:
+                message = "As one program, a step of %d tokens needs %s, and the plan leaves %s. It runs in stages."
+                logger.warning(message, tokens, format_bytes(needed_bytes), format_bytes(int(self.room_bytes)))
+        return self._whole_fits[tokens]
 
     def whole(self, tokens: int) -> tuple[list[Call], Compiled]:
         """The call of an embedding that is offloaded, if it is, and then `WholeStep.run`."""
@@ -110,15 +133,15 @@ class Programs:
     def compile_each(self, token_buckets: Sequence[int], logit_buckets: Sequence[int]) -> Iterator[None]:
         """Pauses after each piece of work, so that the caller can stop."""
         for tokens in token_buckets:
-            is_whole = tokens in self.layout.whole_step_buckets
-            (self.whole if is_whole else self.body)(tokens)
+            if not (is_whole := self.is_whole(tokens)):
+                self.body(tokens)
             yield
             for rows in () if is_whole else logit_buckets:
                 self.read_out(tokens, rows)
                 yield
 
     def workspace_bytes(self, group: DeviceGroup) -> int:
-        """The most that a program of the largest step allocates on one device of the group."""
+        """The most that a stage of the largest step allocates on one device of the group."""
         tokens, rows = self.layout.token_buckets[-1], self.layout.logit_buckets[-1]
         programs = [call.program for call in self.body(tokens) if call.group is group]
         programs += [self.read_out(tokens, rows)[1]] if group is self.head_group else []
