@@ -28,7 +28,7 @@ from jaxinfer.models.description import ModelDescription
 from jaxinfer.options import EngineOptions
 from jaxinfer.planner.api import prepare
 from jaxinfer.planner.plan import Plan
-from jaxinfer.runtime.loading import load
+from jaxinfer.runtime.loading import load, open_prompt_files
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.text.grammar import GrammarCompiler
 from jaxinfer.text.prompt import Messages, Prompt, conversation_of
@@ -112,7 +112,10 @@ class BaseLLM:
             )
         self._intake = Intake(vocabulary, self.max_model_len, defaults, options.seed)
         speculator, cluster = _speculator(options, runners[1:]), runners[0].cluster
-        step_loop = StepLoop(runners[0], prefix_caching=options.enable_prefix_caching, speculator=speculator)
+        files = open_prompt_files(runners, options.prompt_cache_disk) if options.prompt_cache_disk else None
+        step_loop = StepLoop(
+            runners[0], prefix_caching=options.enable_prefix_caching, speculator=speculator, prompt_files=files
+        )
         self._engine = Engine(step_loop, timeout_seconds, cluster.lost if cluster else Future())
         weakref.finalize(self, self._engine.abandon)
 

@@ -2,8 +2,9 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from jaxinfer.quant.encoding import PAGE_TOKENS
 
@@ -61,7 +62,12 @@ class KeyedPool:
 
     It stays in the cache after its last holder lets go, until the page is needed; then it moves to swap space. So a
     preempted sequence needs no state here: it comes back as a prefix hit, and recomputes whatever was lost.
+
+    Keys may also be `stored` on disk. A page that is held for one of those has no key until it is filled.
     """
+
+    needs_every_page = False
+    """Whether a prefix is of use only up to its first missing page."""
 
     def __init__(self, page_count: int, swap_page_count: int) -> None:
         self.page_count = page_count
@@ -74,6 +80,7 @@ class KeyedPool:
         self._swap_out: list[tuple[int, int]] = []
         self._swap_in: list[tuple[int, int]] = []
         self._demoted: set[int] = set()
+        self._unfilled: list[tuple[bytes, int]] = []
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._page_of or key in self._swap
@@ -81,6 +88,21 @@ class KeyedPool:
     @property
     def free_pages(self) -> int:
         return len(self._empty) + len(self._idle)
+
+    def page_of(self, key: bytes) -> int | None:
+        return self._page_of.get(key)
+
+    def worth_storing(self, keys: Sequence[bytes], pages: int, slots: Any, *, has_ended: bool) -> dict[int, bytes]:
+        """By their places, those of a sequence's keys that let another go on after that many `pages`, or further."""
+        raise NotImplementedError
+
+    def take_unfilled(self) -> list[tuple[bytes, int]]:
+        unfilled, self._unfilled = self._unfilled, []
+        return unfilled
+
+    def fill(self, page: int, key: bytes) -> None:
+        if key not in self._page_of:
+            self._publish(page, key)
 
     def take_moves(self) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
         """The copies out and in, as (page, swap page), that must come before the step being planned."""
@@ -98,15 +120,17 @@ class KeyedPool:
 
     def _hold(self, keys: Sequence[bytes]) -> list[int]:
         # Everything is claimed before any page is taken, since taking one evicts another.
-        swapped = {key: self._swap.use(key) for key in keys if key not in self._page_of}
-        for page in (self._page_of[key] for key in keys if key not in swapped):
+        swapped = {key: self._swap.use(key) for key in keys if key not in self._page_of and key in self._swap}
+        for page in (self._page_of[key] for key in keys if key in self._page_of):
             self._holders[page] += 1
             self._idle.pop(page, None)
             self._demoted.discard(page)
         for key, swap_page in swapped.items():
             self._publish(page := self._take(), key)
             self._swap_in.append((page, swap_page))
-        return [self._page_of[key] for key in keys]
+        stored = {key: self._take() for key in keys if key not in self._page_of}
+        self._unfilled += stored.items()
+        return [stored[key] if key in stored else self._page_of[key] for key in keys]
 
     def _publish(self, page: int, key: bytes) -> None:
         self._page_of[key], self._key_of[page] = page, key
@@ -157,22 +181,26 @@ class KeyedPool:
 class PagePool(KeyedPool):
     def __init__(self, page_count: int, swap_page_count: int, window: int | None) -> None:
         super().__init__(page_count, swap_page_count)
-        self.window = window
+        self.window, self.needs_every_page = window, window is None
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // PAGE_TOKENS)
 
-    def reusable_lengths(self, keys: Sequence[bytes]) -> set[int]:
+    def reusable_lengths(self, keys: Sequence[bytes], stored: Container[bytes]) -> set[int]:
         """The numbers of leading pages after which a sequence could go on: all that it would see there is cached."""
         lengths, last_missing = {0}, -1
         for index, key in enumerate(keys):
-            if key not in self:
+            if key not in self and key not in stored:
                 if self.window is None:
                     break
                 last_missing = index
             if last_missing < self._first_seen((index + 1) * PAGE_TOKENS):
                 lengths.add(index + 1)
         return lengths
+
+    def worth_storing(self, keys: Sequence[bytes], pages: int, slots: Any, *, has_ended: bool) -> dict[int, bytes]:
+        first = self._first_seen(pages * PAGE_TOKENS)
+        return dict(enumerate(keys[first:], first))
 
     def can_admit(self, keys: Sequence[bytes], tokens: int, step_tokens: int, spare_pages: int) -> bool:
         """Whether enough pages are free to reuse `keys`, read on to `tokens`, and leave some to spare."""

@@ -9,11 +9,12 @@ published only once it has arrived, since a key is a hash of tokens.
 """
 
 from array import array
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Generic, TypeVar
 
+from jaxinfer.engine.disk_tier import DiskTier
 from jaxinfer.engine.pools import PagePool, PageTable
 from jaxinfer.engine.slots import SlotPool, Slots
 from jaxinfer.engine.waiting import WaitingLine
@@ -41,7 +42,7 @@ class TokenSequence:
         """Its next token cannot be drawn yet, so its last known one is not computed."""
         self.steps_in_flight = 0
         self.cached_tokens: int | None = None
-        """What the prefix cache supplied at its first admission."""
+        """What the prefix cache supplied before its first step."""
         self.page_tables: list[PageTable] = []
         self.table_copies: list[Sequence[int]] = []
         """Its chunks share these, which are replaced and never changed."""
@@ -109,6 +110,7 @@ class Scheduler(Generic[S]):
         max_num_seqs: int,
         token_budget: int,
         pipeline_depth: int = 1,
+        disk: DiskTier | None = None,
     ) -> None:
         self.pools, self.slot_pool = pools, slot_pool
         self._all_pools: list[PagePool | SlotPool] = [*pools, slot_pool] if slot_pool else list(pools)
@@ -119,6 +121,7 @@ class Scheduler(Generic[S]):
         self.preemptions = 0
         self._max_running = min(max_num_seqs, token_budget)
         self._pipeline_depth = pipeline_depth
+        self._disk = disk
         self._short_of_pages = False
 
     def add(self, sequence: S) -> None:
@@ -127,7 +130,9 @@ class Scheduler(Generic[S]):
     def remove(self, sequence: S) -> None:
         self.waiting.discard(sequence)
         if sequence in self.running:
-            self._release(sequence, keep=not sequence.cache_salt)
+            self._release(sequence, has_ended=True)
+        if self._disk:
+            self._disk.forget(sequence)
 
     def schedule(self, pace: Callable[[list[Span[S]]], int] | None = None) -> list[Span[S]]:
         """Decodes come first. `pace` may then lower the step's budget, so that prompts do not hold them up for long."""
@@ -139,8 +144,10 @@ class Scheduler(Generic[S]):
         for sequence in self.running if self.slot_pool else ():
             if self.slot_pool and sequence.slots:
                 self.slot_pool.renew(sequence.slots)
+        for sequence in self._disk.begin_step() if self._disk else ():
+            self._requeue(sequence)
         leaving = self._even_out_shares()
-        ready = [each for each in self.running if each is not leaving]
+        ready = [each for each in self.running if each is not leaving and not self._is_restoring(each)]
 
         # A pipeline is kept full by giving each of its steps a share of the decodes.
         share = -(-len(self.running) // self._pipeline_depth)
@@ -193,7 +200,8 @@ class Scheduler(Generic[S]):
             going, coming = pool.take_moves()
             swap_out += [PageMove(index, *move) for move in going]
             swap_in += [PageMove(index, *move) for move in coming]
-        return swap_out, swap_in
+        to_disk, from_disk = self._disk.take_moves() if self._disk else ([], [])
+        return swap_out + to_disk, swap_in + from_disk
 
     def complete(self, span: Span[S], right_guesses: int = 0) -> None:
         """The span's step has run, and its sequence has been given the tokens that it drew."""
@@ -211,6 +219,8 @@ class Scheduler(Generic[S]):
             self._preempt(sequence)
         for pool in self._all_pools:
             pool.forget_prefixes()
+        if self._disk:
+            self._disk.forget_steps()
 
     def _even_out_shares(self) -> S | None:
         """Preempts what a caller has beyond its share. One with a step in flight is returned, to sit this one out."""
@@ -219,6 +229,9 @@ class Scheduler(Generic[S]):
                 return sequence
             self._preempt(sequence)
         return None
+
+    def _is_restoring(self, sequence: S) -> bool:
+        return self._disk is not None and self._disk.is_restoring(sequence)
 
     def _first_to_yield(self) -> S:
         return self.waiting.first_to_yield(self.running)
@@ -238,6 +251,8 @@ class Scheduler(Generic[S]):
             and self._may_start_beside(readers)
             and self._admit(sequence := self.waiting.first(), spare_pages)
         ):
+            if self._is_restoring(sequence):
+                continue
             readers.append(sequence)
             if span := self._advance(sequence, budget, budget):
                 spans.append(span)
@@ -258,7 +273,7 @@ class Scheduler(Generic[S]):
         if len(self.running) >= self._max_running:
             return False
         keys = sequence.page_keys(sequence.reusable_tokens)
-        reused = keys[: max(set.intersection(*(pool.reusable_lengths(keys) for pool in self._all_pools)))]
+        reused = keys[: max(set.intersection(*(pool.reusable_lengths(keys, ()) for pool in self._all_pools)))]
         return self._fits(reused, len(sequence.token_ids), self._spare_pages())
 
     def _fits(self, reused: Sequence[bytes], length: int, spare_pages: int) -> bool:
@@ -267,9 +282,14 @@ class Scheduler(Generic[S]):
 
     def _admit(self, sequence: S, spare_pages: int) -> bool:
         keys, length = sequence.page_keys(sequence.reusable_tokens), len(sequence.token_ids)
-        lengths = [pool.reusable_lengths(keys) for pool in self._all_pools]
+        stored: Sequence[Container[bytes]] | None = [()] * len(self._all_pools)
+        if self._disk:
+            stored = self._disk.search(sequence, self.waiting)
+        if stored is None:
+            return False
+        lengths = [pool.reusable_lengths(keys, own) for pool, own in zip(self._all_pools, stored, strict=True)]
         reused = keys[: max(set.intersection(*lengths))]
-        if not self._fits(reused, length, spare_pages):
+        if not self._fits(reused, length, spare_pages) or (self._disk and self._disk.is_reading_any(reused)):
             return False
         if self.slot_pool:
             if self._is_snapshot_coming(keys[len(reused) :]):
@@ -283,8 +303,8 @@ class Scheduler(Generic[S]):
         self.running[sequence] = None
         sequence.page_tables = [pool.admit(reused, length) for pool in self.pools]
         sequence.computed, sequence.published_pages = len(reused) * PAGE_TOKENS, len(reused)
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
+        if self._disk:
+            self._disk.admit(sequence)
         return True
 
     def _is_snapshot_coming(self, keys: Sequence[bytes]) -> bool:
@@ -303,6 +323,8 @@ class Scheduler(Generic[S]):
         if stop <= start or (stop > sequence.room and not self._preempt_for(sequence, stop)):
             return None
 
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = start
         sequence.computed = stop
         sequence.steps_in_flight += 1
         if self.slot_pool and slots:
@@ -334,16 +356,22 @@ class Scheduler(Generic[S]):
             self.slot_pool.name(sequence.slots, keys)
 
     def _preempt(self, sequence: S) -> None:
-        self._release(sequence, keep=True)
-        sequence.computed = 0
-        self.waiting.add(sequence, in_front=True)
+        self._requeue(sequence)
         self.preemptions += 1
 
-    def _release(self, sequence: S, *, keep: bool) -> None:
+    def _requeue(self, sequence: S) -> None:
+        self._release(sequence, has_ended=False)
+        sequence.computed = 0
+        self.waiting.add(sequence, in_front=True)
+
+    def _release(self, sequence: S, *, has_ended: bool) -> None:
+        keep = not (has_ended and sequence.cache_salt)
         del self.running[sequence]
         self.waiting.note_stop(sequence)
         for pool, table in zip(self.pools, sequence.page_tables, strict=True):
             pool.release(table, keep=keep)
         if self.slot_pool and sequence.slots:
             self.slot_pool.release(sequence.slots, keep=keep)
+        if self._disk:
+            self._disk.release(sequence, has_ended=has_ended)
         sequence.page_tables, sequence.slots, sequence.room = [], None, 0

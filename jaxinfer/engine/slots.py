@@ -5,14 +5,14 @@ and may write another. So a snapshot is a slot that its sequence has moved on fr
 copies anything.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from jaxinfer.engine.pools import KeyedPool
 from jaxinfer.quant.encoding import PAGE_TOKENS
 
 # A template may write the end of this prompt differently in the next one, as when it drops an opened thought.
-_REWRITTEN_TOKENS = 32
+REWRITTEN_TOKENS = 32
 # Fewer tokens than this are computed again sooner than another snapshot is kept.
 _WORTH_KEEPING_TOKENS = 64
 
@@ -51,8 +51,13 @@ class SlotPool(KeyedPool):
         self._keeps_snapshots = keeps_snapshots
         self._anchors: set[bytes] = set()
 
-    def reusable_lengths(self, keys: Sequence[bytes]) -> set[int]:
-        return {0, *(count for count, key in enumerate(keys, 1) if key in self)}
+    def reusable_lengths(self, keys: Sequence[bytes], stored: Container[bytes]) -> set[int]:
+        stored = stored if self._keeps_snapshots else ()  # There may be no slot to read one into.
+        return {0, *(count for count, key in enumerate(keys, 1) if key in self or key in stored)}
+
+    def worth_storing(self, keys: Sequence[bytes], pages: int, slots: Slots, *, has_ended: bool) -> dict[int, bytes]:
+        wanted = {*keys[:pages][-1:], *slots.made, slots.passing if has_ended else None}
+        return {at: key for at, key in enumerate(keys) if key in wanted or key in self._anchors}
 
     def can_admit(self, keys: Sequence[bytes]) -> bool:
         return self.free_pages >= 1 + sum(not self._is_held(key) for key in keys[-1:])
@@ -69,7 +74,7 @@ class SlotPool(KeyedPool):
             return {count * PAGE_TOKENS: keys[count - 1] for count in pages if reused < count <= len(keys)}
 
         shared = [position for position in shared_tokens if position >= start + _WORTH_KEEPING_TOKENS]
-        stops = stops_at(*shared, prompt_tokens - _REWRITTEN_TOKENS)
+        stops = stops_at(*shared, prompt_tokens - REWRITTEN_TOKENS)
         is_in_loop = reused and keys[reused - 1] not in self._anchors
         anchors = stops_at(*shared) if is_in_loop else stops
         return Slots(own, sources[0] if sources else own, start, stops, set(anchors.values()))

@@ -6,11 +6,13 @@ import logging
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from jaxinfer.engine.costs import StepCosts
+from jaxinfer.engine.disk_tier import DiskTier
 from jaxinfer.engine.masks import MaskMaker
 from jaxinfer.engine.outputs import EngineStats
 from jaxinfer.engine.pools import PagePool
@@ -21,6 +23,7 @@ from jaxinfer.engine.slots import SlotPool
 from jaxinfer.engine.speculation.speculator import Speculator
 from jaxinfer.errors import EngineError, JaxinferError, RequestError
 from jaxinfer.runtime.jax_setup import compilation_count
+from jaxinfer.runtime.prompt_files import PromptFiles
 from jaxinfer.runtime.runner import Pending, Runner
 from jaxinfer.runtime.step import Chunk, Readout, Step, TokenResult
 
@@ -36,6 +39,7 @@ _LEAST_DELIVERIES_PER_TURN = 8
 _MASK_WAIT_SHARE = 0.1
 _LEAST_MASK_WAIT_SECONDS = 0.002
 _IDLE_MASK_WAIT_SECONDS = 0.02
+_DISK_WAIT_SECONDS = 0.005
 _OBJECTS_PER_STREAM = 32
 _MAX_FAILURES_IN_A_ROW = 3
 _OUT_OF_MEMORY = (
@@ -59,17 +63,30 @@ class _Flight:
 
 
 class StepLoop:
-    def __init__(self, runner: Runner, *, prefix_caching: bool, speculator: Speculator | None = None) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        *,
+        prefix_caching: bool,
+        speculator: Speculator | None = None,
+        prompt_files: PromptFiles | None = None,
+    ) -> None:
         layout = runner.layout
-        sizes = list(zip(layout.model.pools, layout.page_counts, layout.swap_page_counts, strict=True))
+        swap_sizes = zip(layout.model.pools, layout.swap_page_counts, strict=True)
+        transit = [range(count - layout.transit_entries(pool), count) for pool, count in swap_sizes]
+        sizes = list(zip(layout.model.pools, layout.page_counts, [pages.start for pages in transit], strict=True))
         pools = [PagePool(count, swapped, pool.window) for pool, count, swapped in sizes if not pool.per_sequence]
         slot_pool = None
         if len(pools) < len(sizes):
             slot_pool = SlotPool(*sizes[-1][1:], keeps_snapshots=sizes[-1][1] > layout.max_num_seqs)
+        self._disk = (
+            DiskTier(prompt_files, [*pools, slot_pool] if slot_pool else pools, transit) if prompt_files else None
+        )
+        self._is_mid_turn = False
         self._runs_ahead = runner.runs_ahead
         self._depth = 2 if runner.runs_ahead else layout.pipeline_parallel_size
         self._scheduler = Scheduler[Choice](
-            pools, slot_pool, layout.max_num_seqs, layout.token_buckets[-1], layout.pipeline_parallel_size
+            pools, slot_pool, layout.max_num_seqs, layout.token_buckets[-1], layout.pipeline_parallel_size, self._disk
         )
         self._runner, self._speculator, self._prefix_caching = runner, speculator, prefix_caching
         self._costs = StepCosts()
@@ -90,7 +107,7 @@ class StepLoop:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._requests or self._flights or self._masks.is_busy)
+        return not (self._requests or self._flights or self._masks.is_busy or (self._disk and self._disk.is_busy))
 
     def add(self, request: Request) -> None:
         self._requests[request.request_id] = request
@@ -113,6 +130,7 @@ class StepLoop:
 
     def turn(self, report: Callable[[EngineStats, list[str]], None]) -> None:
         """`report` is told the state, and which requests have ended, before any reader hears of it."""
+        self._is_mid_turn = True
         # Outputs are built and read while the device runs the next step, unless they would have to wait for all of it.
         if self._submit_blocks:
             self._deliver(report)
@@ -123,15 +141,34 @@ class StepLoop:
         self._deliver(report)
         if self._flights:
             self._collect()
+        elif self._disk and self._disk.is_busy:
+            self._disk.wait(_DISK_WAIT_SECONDS)
         elif self._masks.is_busy:
             self._resume(_IDLE_MASK_WAIT_SECONDS, needs_one=True)
+        self._is_mid_turn = False
 
     def close(self) -> None:
+        if self._disk:
+            # After a turn that broke off, a page may have its key and not its contents.
+            if not self._is_mid_turn:
+                self._finish_writing(self._disk)
+            self._disk.close()
         self._flights.clear()
         self._masks.close()
         if self._speculator:
             self._speculator.close()
         self._runner.close()
+
+    def _finish_writing(self, disk: DiskTier) -> None:
+        for request_id in self._requests:
+            self.abort(request_id)
+        disk.begin_closing()
+        with suppress(EngineError):
+            while self._flights or disk.is_busy:
+                if self._flights:
+                    self._collect()
+                elif not self._submit():
+                    disk.wait(_DISK_WAIT_SECONDS)
 
     def _resume(self, seconds: float, *, needs_one: bool) -> None:
         """Lets the choices go on whose grammars have caught up."""
@@ -156,15 +193,16 @@ class StepLoop:
 
     def _submit(self) -> bool:
         """Starts the next step, if there is one."""
-        if not (spans := self._scheduler.schedule(self._paced_budget)):
-            return False
-        if self._speculator:
+        spans = self._scheduler.schedule(self._paced_budget)
+        if spans and self._speculator:
             self._speculator.add_guesses(spans, self._scheduler, self._costs)
         chunks, readouts, counts, waiting = self._fill(spans)
         tokens = sum([len(chunk.token_ids) for chunk in chunks])
         may_be_followed = not self._runs_ahead or waiting <= _MOST_WAITING_SHARE * len(spans)
         started, compilations = time.perf_counter(), compilation_count()
         step = Step(chunks, readouts, *self._scheduler.take_moves())
+        if not (chunks or step.swap_out or step.swap_in):
+            return False
         try:
             pending = self._runner.submit(step)
         except Exception as error:
@@ -218,11 +256,13 @@ class StepLoop:
         self._totals["steps_total"] += 1
         self._totals["dispatch_seconds_total"] += flight.submit_seconds
         self._totals["wait_seconds_total"] += now - started
-        if compilation_count() == flight.compilations:
+        if flight.spans and compilation_count() == flight.compilations:
             self._costs.record(flight.tokens, seconds)
         self._accept(flight, results)
         if self._speculator:
             self._speculator.observe(flight.step, flight.spans, flight.pending)
+        if self._disk:
+            self._disk.end_step(flight.step)
 
     def _accept(self, flight: _Flight, results: list[TokenResult]) -> None:
         """A choice that ended while the step ran takes nothing from it."""
@@ -293,6 +333,7 @@ class StepLoop:
             kv_cache_usage_ratio=max((1 - pool.free_pages / pool.page_count for pool in scheduler.pools), default=0.0),
             preemptions_total=scheduler.preemptions,
             **self._totals,
+            **(self._disk.totals if self._disk else {}),
         )
 
     def _fail(self, request: Request, error: Exception) -> None:

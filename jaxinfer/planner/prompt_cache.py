@@ -24,7 +24,8 @@ def transit_entries(problem: Problem, pool: Pool) -> int:
         return 2
     paged = (state for state in problem.stored.states if not state.pool.per_sequence)
     page_bytes = sum(entry_bytes(state, problem.cache_type, 1) for state in paged)
-    return 2 * min(max(_TRANSIT_BYTES // page_bytes, _LEAST_TRANSIT_PAGES), _MOST_TRANSIT_PAGES)
+    pages = min(max(_TRANSIT_BYTES // page_bytes, _LEAST_TRANSIT_PAGES), _MOST_TRANSIT_PAGES)
+    return 2 * (pages - pages % _LEAST_TRANSIT_PAGES)
 
 
 def prompt_cache_notes(layout: "Layout") -> Iterator[str]:

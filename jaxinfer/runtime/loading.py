@@ -1,11 +1,15 @@
 """Carries out a layout: starts JAX, checks the plan against the compiler, and hands the loaded parts to a runner."""
 
+import hashlib
 import logging
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 
+from jaxinfer import __version__
 from jaxinfer.errors import UsageError
+from jaxinfer.hardware.host import cache_folder
 from jaxinfer.options import EngineOptions
 from jaxinfer.planner.layout import Layout
 from jaxinfer.planner.sizing import with_compiled_workspace
@@ -15,6 +19,7 @@ from jaxinfer.runtime.jax_setup import configure_jax, start_devices
 from jaxinfer.runtime.ledger import Ledger
 from jaxinfer.runtime.multihost.cluster import Cluster
 from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.prompt_files import FORMAT_VERSION, PromptFiles
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.runtime.sampler import sampling_bytes
 from jaxinfer.runtime.state import StateStore
@@ -68,6 +73,24 @@ def follow(layout: Layout, options: EngineOptions) -> None:
         logger.info("Rank %d is ready.", options.node_rank)
         for step in runner.cluster.steps():
             runner.submit(step).result()
+
+
+def open_prompt_files(runners: Sequence[Runner], size_bytes: int) -> PromptFiles:
+    """An MTP head's pages share the files of the model's. A draft model has no swap space, and so is left out."""
+    layout = runners[0].layout
+    buffers = [[array for each in runners for array in each.states.swap_arrays(pool)] for pool in layout.model.pools]
+    # Where weights lie and how steps are cut change only rounding, as the other sequences in a batch do.
+    contents = (
+        (FORMAT_VERSION, __version__, sys.byteorder),
+        layout.model.checkpoint.fingerprint,
+        runners[0].programs.batch_format.ropes,
+        (layout.activation_type, layout.cache_type, layout.exact),
+        (layout.platform, layout.kernels, layout.problem.capability, layout.tensor_parallel_size),
+        layout.model.pools,
+        [[(array.shape[1:], array.dtype.name) for array in arrays] for arrays in buffers],
+    )
+    identity = hashlib.sha256(repr(contents).encode()).hexdigest()[:32]
+    return PromptFiles(cache_folder() / "prompts", size_bytes, identity, buffers)
 
 
 def compiled_workspace_bytes(programs: Sequence[Programs]) -> list[int]:

@@ -78,7 +78,7 @@ class Runner:
         if self.cluster:
             self.cluster.share(step)
         finish, hidden = self._noting_failure(partial(self._dispatch, step))
-        final_states = cache(lambda: np.asarray(hidden.normed.addressable_data(0)))
+        final_states = cache(lambda: np.asarray(hidden.normed.addressable_data(0) if step.chunks else []))
         return Pending(partial(self._noting_failure, finish), final_states)
 
     def close(self) -> None:

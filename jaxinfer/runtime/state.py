@@ -10,14 +10,13 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxinfer.models.batch import PADDING
+from jaxinfer.models.state import Pool
 from jaxinfer.planner.layout import Layout
 from jaxinfer.runtime import host_memory
 from jaxinfer.runtime.devices import DeviceGroup
 from jaxinfer.runtime.ledger import Ledger
 from jaxinfer.runtime.stacks import stack_states
-from jaxinfer.runtime.step import PageMove
-
-_PAGES_PER_MOVE = 16
+from jaxinfer.runtime.step import PAGES_PER_MOVE, PageMove
 
 
 class StateStore:
@@ -53,6 +52,11 @@ class StateStore:
             for copy, moves in ((self._swap_out, outward), (self._swap_in, inward)):
                 self._move(copy, number, [move for move in moves if move.pool == pool])
 
+    def swap_arrays(self, pool: Pool) -> list[np.ndarray]:
+        """Their first axis counts swap pages."""
+        states = self._layout.model.states
+        return jax.tree.leaves([arrays for number, arrays in self._swapped.items() if states[number].pool == pool])
+
     def warm_up(self) -> None:
         for number in self._swapped:
             for copy in (self._swap_out, self._swap_in):
@@ -63,7 +67,7 @@ class StateStore:
         self._swapped.clear()
 
     def _per_move(self, number: int) -> int:
-        return 1 if self._layout.model.states[number].pool.per_sequence else _PAGES_PER_MOVE
+        return 1 if self._layout.model.states[number].pool.per_sequence else PAGES_PER_MOVE
 
     def _move(self, copy: Callable[[int, np.ndarray, list[int]], None], number: int, moves: list[PageMove]) -> None:
         first = self._stacks[number].index(number) * self._layout.entries(self._layout.model.states[number].pool)

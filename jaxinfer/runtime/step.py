@@ -9,6 +9,8 @@ import numpy as np
 from jaxinfer.models.chunk import Chunk
 
 MAX_LOGPROBS = 20
+PAGES_PER_MOVE = 16
+"""Swapping fewer pages than this costs as much."""
 NO_TOKEN = -1
 """The result for a row whose logits are not numbers."""
 

@@ -1,5 +1,6 @@
 """A runner with no model. It checks every read of its cache, and its clock is its own."""
 
+from collections import deque
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import cache, partial
@@ -8,7 +9,7 @@ from types import SimpleNamespace
 import tokenizers
 
 from jaxinfer import SamplingParams
-from jaxinfer.engine import step_loop
+from jaxinfer.engine import disk_tier, step_loop
 from jaxinfer.engine.request import Intake
 from jaxinfer.engine.speculation import draft_model
 from jaxinfer.engine.vocabulary import Vocabulary
@@ -77,15 +78,20 @@ class FakeRunner:
         model=next_token,
         slots=None,
         runs_ahead=False,
+        transit=0,
     ):
-        """`slots` is how many of them recurrent state has on the device and in swap space."""
+        """`slots` is how many of them recurrent state has on the device and in swap space.
+
+        `transit` is how many more swap pages each pool has, which lead to the disk.
+        """
         self.windows, self.model, self.runs_ahead = windows, model, runs_ahead
         self.layout = SimpleNamespace(
             model=SimpleNamespace(
                 pools=[Pool(window=window) for window in windows] + [Pool(per_sequence=True)] * bool(slots)
             ),
             page_counts=(*pages, *(slots or ())[:1]),
-            swap_page_counts=(*(swap_pages or (0,) * len(pages)), *(slots or ())[1:]),
+            swap_page_counts=[count + transit for count in (*(swap_pages or (0,) * len(pages)), *(slots or ())[1:])],
+            transit_entries=lambda pool: transit,
             token_buckets=buckets,
             max_num_seqs=seqs,
             pipeline_parallel_size=depth,
@@ -98,6 +104,7 @@ class FakeRunner:
         self.pending_tokens = 0
         self.in_flight = self.most_in_flight = 0
         self.is_closed = False
+        self.swapped = [[None] * count for count in self.layout.swap_page_counts]
         self._wipe()
 
     def submit(self, step):
@@ -142,14 +149,17 @@ class FakeRunner:
     def _wipe(self):
         self._drawn = {}
         self._pages = [[[None] * PAGE_TOKENS for _ in range(count)] for count in self.layout.page_counts]
-        self._swapped = [[None] * count for count in self.layout.swap_page_counts]
+        for pool, pages in zip(self.layout.model.pools, self.swapped, strict=True):
+            kept = len(pages) - self.layout.transit_entries(pool)  # The disk's threads may be using the rest.
+            pages[:kept] = [None] * kept
 
     def _swap(self, step):
         require(len({(pool, to) for pool, _, to in step.swap_out}) == len(step.swap_out), "two copies to one swap page")
+        require(len({(pool, to) for pool, to, _ in step.swap_in}) == len(step.swap_in), "two copies to one page")
         for pool, page, swap_page in step.swap_out:
-            self._swapped[pool][swap_page] = list(self._pages[pool][page])
+            self.swapped[pool][swap_page] = list(self._pages[pool][page])
         for pool, page, swap_page in step.swap_in:
-            self._pages[pool][page] = list(self._swapped[pool][swap_page])
+            self._pages[pool][page] = list(self.swapped[pool][swap_page])
 
     def _slot(self, chunk, pool, position):
         slot = self._pages[pool][chunk.page_tables[pool][position // PAGE_TOKENS]][position % PAGE_TOKENS]
@@ -201,15 +211,78 @@ class FakeRunner:
         return TokenResult(token_id, score(state), 1)
 
 
+class FakeFiles:
+    """A prompt cache's folder as a dict. Its jobs run on the engine's thread, as late as `rng` says."""
+
+    def __init__(self, runner, stored, rng=None):
+        self._swapped, self.stored, self._rng = runner.swapped, stored, rng
+        self.workers = []
+        self.is_writable = True
+        self.read_bytes = self.written_bytes = self.damaged_files = 0
+
+    def new_worker(self, name, has_news):
+        self.workers.append(FakeWorker(has_news, self._rng))
+        return self.workers[-1]
+
+    def trim(self):
+        pass
+
+    def holds(self, entry):
+        return entry in self.stored
+
+    def touch(self, entry, use_ns):
+        return entry in self.stored
+
+    def read(self, entry, swap_page):
+        """An entry of None is damaged."""
+        contents = self._swapped[entry.pool][swap_page] = self.stored.get(entry)
+        self.read_bytes += 1
+        if contents is None:
+            self.stored.pop(entry, None)
+        return contents is not None
+
+    def write(self, writes):
+        for write in writes:
+            self.stored[write.entry] = self._swapped[write.entry.pool][write.swap_page]
+            self.written_bytes += 1
+
+
+class FakeWorker:
+    is_stalled = is_paused = False
+
+    def __init__(self, has_news, rng):
+        self._jobs, self._has_news, self._rng = deque(), has_news, rng
+
+    @property
+    def is_busy(self):
+        return bool(self._jobs) and not self.is_stalled
+
+    def submit(self, job, receive):
+        self._jobs.append((job, receive))
+
+    def collect(self):
+        self._has_news.set()
+        while self._jobs and not (self.is_stalled or self.is_paused or (self._rng and self._rng.random() < 0.4)):
+            job, receive = self._jobs.popleft()
+            receive(job())
+
+    def close(self):
+        self._jobs.clear()
+
+
 class Rig:
     """A step_loop over a fake runner, turned by hand."""
 
-    def __init__(self, monkeypatch, runner, *, prefix_caching=True, speculator=None, max_model_len=4096):
+    def __init__(self, monkeypatch, runner, *, prefix_caching=True, speculator=None, max_model_len=4096, files=None):
         clock = SimpleNamespace(perf_counter=lambda: runner.clock.now)
         for module in (step_loop, draft_model):
             monkeypatch.setattr(module, "time", clock)
+        if files:
+            monkeypatch.setattr(disk_tier, "Worker", files.new_worker)
         self.runner = runner
-        self.step_loop = step_loop.StepLoop(runner, prefix_caching=prefix_caching, speculator=speculator)
+        self.step_loop = step_loop.StepLoop(
+            runner, prefix_caching=prefix_caching, speculator=speculator, prompt_files=files
+        )
         self.intake = fake_intake(max_model_len)
         self.stats = None
 

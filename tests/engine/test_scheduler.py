@@ -11,7 +11,7 @@ from jaxinfer import EngineError, StructuredOutputsParams
 from jaxinfer.engine.speculation.draft_model import ModelDrafter
 from jaxinfer.engine.speculation.ngram import NgramDrafter
 from jaxinfer.engine.speculation.speculator import Speculator
-from tests.engine.fake import EOS, FakeRunner, Rig, continuation, next_token, score, state_after, unread
+from tests.engine.fake import EOS, FakeFiles, FakeRunner, Rig, continuation, next_token, score, state_after, unread
 
 CONTEXT = 128
 TEXTS = [random.Random(seed).choices(range(EOS), k=4000) for seed in range(4)]
@@ -29,7 +29,8 @@ def least_pages(window, budget):
     return CONTEXT // 16 if window is None else min(CONTEXT // 16, -(-(window - 1 + budget) // 16) + 1)
 
 
-def random_rig(monkeypatch, rng):
+def random_rig(monkeypatch, rng, disks=None):
+    """`disks` has what earlier engines stored, for each kind of model."""
     windows = rng.choice([(None,), (None,), (None, 20), (None, 2), (17,), (16, 40)])
     budget = rng.choice([3, 16, 25, 64])
     pages = tuple(least_pages(window, budget) + rng.choice([0, 1, 4, 12]) for window in windows)
@@ -38,7 +39,11 @@ def random_rig(monkeypatch, rng):
     slots = rng.choice([None, (seqs + rng.choice([0, 1, 2, 10]), rng.choice([0, 1, 5]))])
     runs_ahead = rng.random() < 0.5
     depth = 1 if runs_ahead else rng.choice([1, 1, 2, 3])
-    runner = FakeRunner(windows, pages, swap_pages, (budget,), seqs, depth, slots=slots, runs_ahead=runs_ahead)
+    transit = 0 if disks is None else rng.choice([2, 4, 32])
+    runner = FakeRunner(
+        windows, pages, swap_pages, (budget,), seqs, depth, slots=slots, runs_ahead=runs_ahead, transit=transit
+    )
+    files = None if disks is None else FakeFiles(runner, disks.setdefault((windows, bool(slots)), {}), rng)
     guessing = 0.25 if runs_ahead else 0.5
     drafter = NgramDrafter(1, 3) if rng.random() < guessing else None
     if windows == (None,) and rng.random() < guessing:
@@ -47,7 +52,8 @@ def random_rig(monkeypatch, rng):
         draft.may_write_twice = True  # Choices that share a page may both fill it in, with the same values.
         drafter = ModelDrafter(draft)
     speculator = drafter and Speculator(drafter, rng.choice([1, 5, 20]))
-    return Rig(monkeypatch, runner, prefix_caching=rng.random() < 0.8, speculator=speculator, max_model_len=CONTEXT)
+    caches = rng.random() < 0.8 or files is not None
+    return Rig(monkeypatch, runner, prefix_caching=caches, speculator=speculator, max_model_len=CONTEXT, files=files)
 
 
 def add_random_request(rig, rng, earlier):
@@ -99,10 +105,10 @@ def assert_right(request, *, may_be_aborted=False):
     return output
 
 
-def run_random_traffic(seed):
+def run_random_traffic(seed, disks=None):
     rng = random.Random(seed)
     with pytest.MonkeyPatch.context() as monkeypatch:
-        rig = random_rig(monkeypatch, rng)
+        rig = random_rig(monkeypatch, rng, disks)
         requests, aborted, failures = [], set(), 0
         for _ in range(rng.randrange(1, 14)):
             requests.append(add_random_request(rig, rng, requests))
@@ -132,6 +138,7 @@ def run_random_traffic(seed):
             with pytest.raises(EngineError, match="ran out of memory"):
                 unread(request)
     assert failures or rig.stats.generation_tokens_total == returned
+    return rig
 
 
 @settings(max_examples=120, derandomize=True, deadline=None, database=None)
