@@ -90,14 +90,17 @@ def _normalize(message: Any, where: str) -> dict[str, Any]:
         raise RequestError(f"{where} must be an object with a role, such as system, user, assistant or tool.")
     result = {key: value for key, value in message.items() if value is not None}
     result["role"] = _ROLE_SYNONYMS.get(message["role"], message["role"])
-    content, thoughts = _without_thoughts(message.get("content"), f"{where}.content")
+    content, thoughts = result.get("content", result.get("refusal")), ""
+    if result["role"] == "assistant":
+        content, thoughts = _without_thoughts(content, f"{where}.content")
     result["content"] = (text_of_result if result["role"] == "tool" else text_of)(content, f"{where}.content")
     if result["role"] == "tool":
         result["content"] = _whole_characters(result["content"])
     elif result["role"] == "system":
         result["content"] = without_billing_stamp(result["content"])
+    older_form = [{"function": result.pop("function_call")}] if result.get("function_call") else None
     # Templates test for the key, so an empty list must go too.
-    if calls := result.pop("tool_calls", None):
+    if calls := result.pop("tool_calls", None) or older_form:
         if not isinstance(calls, list | tuple):
             raise RequestError(f"{where}.tool_calls must be a list.")
         result["tool_calls"] = [_normalize_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]

@@ -20,8 +20,8 @@ _REASONING_CLOSER = re.compile(
     r"</(?:\w+:)?think\w*>|\[/THINK\]|<\|END_THINKING\|>|<channel\|>|\[BEGIN FINAL RESPONSE\]"
 )
 # Templates trim a text, change its line ends, and write it as JSON or HTML. None of that changes these runs.
-_PLAIN_RUN = re.compile(rf"""{MARKER.pattern}|([^\x00-\x1f\x7f"'\\<>&\[/\U00010000-\U0010ffff]+)""")
-_UNICODE_ESCAPE = re.compile(r"(?<!\\)\\+u(?!d[89a-f])([0-9a-f]{4})")
+_PLAIN_RUN = re.compile(rf"""{MARKER.pattern}|([^\x00-\x1f\x7f"'\\<>&\[/]+)""")
+_UNICODE_ESCAPE = re.compile(r"(?<!\\)\\+u(?:(d[89ab][0-9a-f]{2})\\+u(d[c-f][0-9a-f]{2})|([0-9a-f]{4}))")
 
 
 class Source(NamedTuple):
@@ -108,4 +108,7 @@ def _plain_runs(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _unescaped(text: str) -> str:
-    return _UNICODE_ESCAPE.sub(lambda match: chr(int(match[1], 16)), text) if "\\u" in text else text
+    def character(escape: re.Match[str]) -> str:
+        return bytes.fromhex("".join(escape.groups(""))).decode("utf-16-be", errors="replace")
+
+    return _UNICODE_ESCAPE.sub(character, text) if "\\u" in text else text

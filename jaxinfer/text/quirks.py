@@ -92,6 +92,8 @@ def _learn(template: str, special_tokens: tuple[tuple[str, str], ...], with_tool
             prompt = rendering.attempt(repairs)
         except (TemplateRefusalError, LeftOutError):
             return False
+        if with_tools and "probe_key" not in prompt:  # It names the tools without their parameters.
+            return False
         return _is_faithful(prompt, messages, keeps_reasoning="k" in shape, may_move=Repair.PIN_SYSTEM in repairs)
 
     repairs = Repair.NONE

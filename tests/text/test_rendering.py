@@ -199,9 +199,27 @@ def test_a_dropped_text_is_not_mistaken_for_an_earlier_one():
         prompt_of(template, said(user="Yes", assistant="Yes") * 5)
 
 
-def test_tools_that_the_template_cuts_short_are_described_instead():
-    template = "{{ (tools or [])[:1] | tojson }}" + PLAIN_TEMPLATE
-    assert "get_clock" in prompt_of(template, HI, tools=[WEATHER, {"function": {"name": "get_clock"}}])
+def test_a_dropped_emoji_is_noticed():
+    with pytest.raises(RequestError, match=r"messages\[1\] has the role 'human'"):
+        prompt_of("{{ messages | selectattr('role', 'eq', 'user') | list | tojson }}", said(user="Hi", human="👍"))
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [
+        "{{ (tools or [])[:1] | tojson }}",
+        "{% for t in tools or [] %}{{ t.function.name }}: {{ t.function.description }}{% endfor %}",
+    ],
+)
+def test_tools_that_the_template_cuts_short_are_described_instead(listing):
+    assert "How far ahead" in prompt_of(listing + PLAIN_TEMPLATE, HI, tools=[{"function": {"name": "f"}}, WEATHER])
+
+
+def test_a_refusal_and_a_call_in_the_older_form_reach_the_prompt():
+    refused = {"role": "assistant", "content": None, "refusal": "I cannot."}
+    called = {"role": "assistant", "function_call": {"name": "get_weather", "arguments": '{"city": "Oslo"}'}}
+    prompt = prompt_of(PLAIN_TEMPLATE, [*HI, refused, *HI, called, {"role": "function", "content": "Cold"}])
+    assert re.search("I cannot.*Oslo.*Cold", prompt, re.DOTALL)
 
 
 def test_text_that_the_template_escapes_counts_as_present():
