@@ -16,6 +16,7 @@ from jaxinfer.serve import limits
 from jaxinfer.serve.responses.tools import CustomInput
 from tests.serve.live import LiveServer
 from tests.serve.scripted import ScriptedLLM, hermes_call
+from tests.serve.tool_clients import TOOL_TEMPLATE
 from tests.text.conversations import WEATHER
 from tests.text.helpers import byte_tokenizer
 
@@ -25,19 +26,12 @@ PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "synta
 AGENTS = {"type": "namespace", "name": "agents", "description": "Helpers.", "tools": [FUNCTION, PATCH]}
 PARIS = hermes_call("get_weather", city="Paris")
 LONG_TEXT = 'def f():\n\treturn "é😀\\"\n' * 12
-TEMPLATE = (
-    "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}"
-    "{% for m in messages %}<{{ m.role }}>"
-    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
-    "{{ m.content }}{% for call in m.tool_calls %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}"
-    "{{ '\n' }}{% endfor %}<assistant>"
-)
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
 
 @pytest.fixture(scope="module")
 def _server():
-    with LiveServer(ScriptedLLM(byte_tokenizer(TEMPLATE))) as server:
+    with LiveServer(ScriptedLLM(byte_tokenizer(TOOL_TEMPLATE))) as server:
         server.client = server.openai()
         yield server
 

@@ -6,6 +6,14 @@ from typing import NamedTuple
 from jaxinfer.text.tools.syntax import ToolCall
 from tests.text.conversations import WEATHER
 
+TOOL_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}"
+    "{% for m in messages %}<{{ m.role }}>"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}{% for call in m.tool_calls %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}"
+    "{{ '\n' }}{% endfor %}<assistant>"
+)
+
 
 class Answer(NamedTuple):
     reasoning: str
