@@ -30,14 +30,14 @@ VOCABULARY = 2048
 class ForcedLLM(AsyncLLM):
     """A grammar makes the random model call a tool, and then answer once the note is in its prompt."""
 
-    async def submit(self, prompt, params):
+    async def submit(self, prompt, params, **options):
         reply = ANSWER
         if '"parameters"' in prompt.text:  # Agents also ask, with no tools, for such things as a title.
             self.turns.append((prompt, self.stats().cached_prompt_tokens_total))
             if NOTE not in prompt.text and len(self.turns) < 3:
                 reply = f"<think>{THOUGHT}</think>{self.call}"
         forced = StructuredOutputsParams(choice=[reply])
-        return await super().submit(prompt, replace(params, structured_outputs=forced))
+        return await super().submit(prompt, replace(params, structured_outputs=forced), **options)
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +72,7 @@ class Agent:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=240,
+            timeout=120,
         )
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout

@@ -14,6 +14,14 @@ from jaxinfer.text.turn import Piece
 
 # Clients keep a thinking block only if it is signed. Nothing here checks the signature.
 _SIGNATURE = "unsigned"
+_NOT_ENDED = {"stop_reason": None, "stop_sequence": None}
+_PINGS_PER_DELTA = 24
+# For each kind of block: the type of its deltas, and the field that has their text.
+_DELTAS: dict[type, tuple[str, str]] = {
+    str: ("text_delta", "text"),
+    Reasoning: ("thinking_delta", "thinking"),
+    ToolCall: ("input_json_delta", "partial_json"),
+}
 
 
 async def count_tokens(exchange: Exchange, request: CountTokensRequest) -> Json:
@@ -29,30 +37,45 @@ async def create_message(exchange: Exchange, request: MessagesRequest) -> Json |
         "role": "assistant",
         "model": exchange.service.model_names[0],
         "content": [],
-        "stop_reason": None,
-        "stop_sequence": None,
+        **_NOT_ENDED,
         "usage": _usage(exchange.usage),
     }
     if request.stream:
-        ping = named_event({"type": "ping"})
-        return EventStream(_events(exchange, reader, message), lambda: ping, named_event)
+        stream = _Stream(exchange, reader)
+        return EventStream(stream.events(message), stream.keep_alive, named_event)
     [result] = await exchange.results()
     [choice] = result.outputs
     content = [_block(piece) for piece in await exchange.in_thread(reader.read_whole, choice)]
     return message | {"content": content, **_ending(choice, reader), "usage": _usage(exchange.usage)}
 
 
-async def _events(exchange: Exchange, reader: ChoiceReader, message: Json) -> AsyncGenerator[bytes, None]:
-    yield named_event({"type": "message_start", "message": message})
-    blocks = _BlockEvents()
-    async for choice, pieces in parsed_outputs(exchange, [reader]):
-        events = [event for piece in pieces for event in blocks.add(piece)]
-        if choice.finish_reason:
-            events += blocks.close()
-            events.append({"type": "message_delta", "delta": _ending(choice, reader), "usage": _usage(exchange.usage)})
-        if events:
-            yield b"".join(map(named_event, events))
-    yield named_event({"type": "message_stop"})
+class _Stream:
+    def __init__(self, exchange: Exchange, reader: ChoiceReader) -> None:
+        self._exchange = exchange
+        self._reader = reader
+        self._blocks = _BlockEvents()
+        self._pings_in_a_row = 0
+
+    async def events(self, message: Json) -> AsyncGenerator[bytes, None]:
+        yield named_event({"type": "message_start", "message": message})
+        async for choice, pieces in parsed_outputs(self._exchange, [self._reader]):
+            events = [event for piece in pieces for event in self._blocks.add(piece)]
+            if choice.finish_reason:
+                events += [*self._blocks.close(), self._message_delta(_ending(choice, self._reader))]
+                events.append({"type": "message_stop"})
+            if events:
+                self._pings_in_a_row = 0
+                yield b"".join(map(named_event, events))
+
+    def keep_alive(self) -> bytes:
+        """Claude Code gives up on a stream of nothing but pings. Rarely, then, a delta that changes nothing is sent."""
+        self._pings_in_a_row += 1
+        if self._pings_in_a_row % _PINGS_PER_DELTA:
+            return named_event({"type": "ping"})
+        return named_event(self._blocks.empty_delta() or self._message_delta(_NOT_ENDED))
+
+    def _message_delta(self, delta: Json) -> Json:
+        return {"type": "message_delta", "delta": delta, "usage": _usage(self._exchange.usage)}
 
 
 class _BlockEvents:
@@ -67,18 +90,21 @@ class _BlockEvents:
             case ToolCallStart():
                 yield from self._start(ToolCall, _block(ToolCall(piece.name, {})))
             case ToolCallArguments():
-                yield self._event("delta", delta={"type": "input_json_delta", "partial_json": piece.text})
+                yield self._delta(ToolCall, piece.text)
             case ToolCall():
                 yield self._event("stop")
                 self._open = None
             case Reasoning():
                 if self._open is not Reasoning:
                     yield from self._start(Reasoning, {"type": "thinking", "thinking": "", "signature": ""})
-                yield self._event("delta", delta={"type": "thinking_delta", "thinking": piece.text})
+                yield self._delta(Reasoning, piece.text)
             case _:
                 if self._open is not str:
                     yield from self._start(str, _block(""))
-                yield self._event("delta", delta={"type": "text_delta", "text": piece})
+                yield self._delta(str, piece)
+
+    def empty_delta(self) -> Json | None:
+        return self._delta(self._open, "") if self._open else None
 
     def close(self) -> Iterator[Json]:
         """A call that is still open gets no stop, since a client may run a tool as soon as its block stops."""
@@ -92,6 +118,10 @@ class _BlockEvents:
         yield from self.close()
         self._index, self._open = self._index + 1, kind
         yield self._event("start", content_block=block)
+
+    def _delta(self, kind: type, text: str) -> Json:
+        name, field = _DELTAS[kind]
+        return self._event("delta", delta={"type": name, field: text})
 
     def _event(self, kind: str, **fields: Json) -> Json:
         return {"type": f"content_block_{kind}", "index": self._index, **fields}
