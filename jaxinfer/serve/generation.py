@@ -7,15 +7,20 @@ from typing import Any
 
 from jaxinfer.engine.outputs import CompletionOutput
 from jaxinfer.engine.sampling_params import SamplingParams, StructuredOutputsParams
-from jaxinfer.errors import PromptTooLongError
+from jaxinfer.errors import PromptTooLongError, RequestError
 from jaxinfer.serve.exchange import Exchange
 from jaxinfer.text.conversation import Conversation
+from jaxinfer.text.effort import LEVELS, follows_effort
 from jaxinfer.text.prompt import PreparedPrompt
 from jaxinfer.text.reasoning import Reasoning
+from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tools.syntax import ToolCall, ToolCallArguments, ToolCallStart
 from jaxinfer.text.turn import Piece, Turn
 
 WholePiece = str | Reasoning | ToolCall
+
+# For templates with no grades of effort. Their models think at length unasked, so the higher levels set no limit.
+_THINKING_TOKENS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192}
 
 
 class ChoiceReader:
@@ -62,17 +67,21 @@ async def start_turn(
 ) -> list[ChoiceReader]:
     """Submits the request, and gives a reader for each of its choices."""
 
-    def prepare() -> tuple[PreparedPrompt, Turn, str | None]:
+    def prepare() -> tuple[PreparedPrompt, Turn, str | None, int | None]:
         prompt = exchange.service.prepare_prompt(conversation, params, add_special_tokens=add_special_tokens)
         assert prompt.turn
-        return prompt, prompt.turn, prompt.turn.grammar()
+        budget = params.thinking_token_budget
+        if budget is None:
+            budget = _budget_for_effort(exchange.service.llm.tokenizer, conversation)
+        return prompt, prompt.turn, prompt.turn.grammar(), budget
 
     exchange.admit(params.n)
-    prompt, turn, grammar = await exchange.in_thread(prepare)
+    prompt, turn, grammar, budget = await exchange.in_thread(prepare)
     final = replace(
         params,
         structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
         skip_special_tokens=params.skip_special_tokens and not turn.needs_special_tokens,
+        thinking_token_budget=budget,
     )
     await exchange.submit([prompt], final)
     return [ChoiceReader(turn) for _ in range(params.n)]
@@ -84,6 +93,15 @@ async def parsed_outputs(
     async for _, output in exchange.outputs():
         for choice in output.outputs:
             yield choice, readers[choice.index].read(choice)
+
+
+def _budget_for_effort(tokenizer: Tokenizer, conversation: Conversation) -> int | None:
+    effort = conversation.template_kwargs.get("reasoning_effort")
+    if effort in LEVELS:
+        return None if follows_effort(tokenizer, conversation) else _THINKING_TOKENS.get(effort)
+    if effort is not None and not any("reasoning_effort" in template for template in tokenizer.chat_templates.values()):
+        raise RequestError(f"reasoning_effort must be one of {', '.join(LEVELS)}; got {effort!r:.40}.")
+    return None
 
 
 def _joined(pieces: Iterable[Any]) -> Iterable[Any]:

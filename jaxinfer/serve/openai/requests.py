@@ -65,6 +65,7 @@ class Sampling(Shape):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     prompt_logprobs: int | None = None
+    thinking_token_budget: int | None = None
 
 
 class GenerationRequest(Sampling):
@@ -172,7 +173,7 @@ class ChatFields(Shape):
             raise RequestError("functions is not supported. Use tools.")
         variables: dict[str, Any] = {"documents": self.documents}
         if self.reasoning_effort:
-            variables |= {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
+            variables["reasoning_effort"] = self.reasoning_effort
         return Conversation(
             messages=messages,
             tools=self.tools,

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 
 from jaxinfer.engine.outputs import CompletionOutput
 from jaxinfer.errors import RequestError
-from jaxinfer.serve import limits
+from jaxinfer.serve import costs, limits
 from jaxinfer.serve.exchange import Exchange
 from jaxinfer.serve.generation import ChoiceReader, count_prompt_tokens, parsed_outputs, start_turn
 from jaxinfer.serve.responses.items import give_ids, read_item, referenced_id
@@ -35,7 +35,7 @@ class ResponseCreation:
         params = await exchange.in_thread(request.params)
         items, reading = await self._read(exchange, request)
         inputs = await exchange.in_thread(stored_items, items) if request.store else None
-        exchange.hold_bytes(items_bytes(inputs or ()))
+        exchange.hold_bytes(items_bytes(inputs or ()), "its stored copy")
         [reader] = await start_turn(exchange, reading.conversation, params)
 
         settings = {"model": exchange.service.model_names[0], **request.settings(reading.tools)}
@@ -54,16 +54,17 @@ class ResponseCreation:
         if (count := len(earlier) + len(given)) > limits.MAX_MESSAGES:
             raise RequestError(f"The conversation has {count} items; the limit is {limits.MAX_MESSAGES}.")
         given = [self._store.output_item(name) if (name := referenced_id(item)) else item for item in given]
-        exchange.hold_bytes(8 * sum(len(item.json) for item in earlier + given if isinstance(item, StoredItem)))
+
+        def load(item: StoredItem) -> Json:
+            exchange.hold_bytes(costs.parsed_bytes(item.json), "its earlier responses")
+            return json.loads(item.json)
 
         def read() -> tuple[list[Json], Reading]:
-            items = [json.loads(item.json) for item in earlier]
+            items = list(map(load, earlier))
             for index, item in enumerate(given):
-                items.append(
-                    json.loads(item.json) if isinstance(item, StoredItem) else read_item(item, f"input.{index}")
-                )
+                items.append(load(item) if isinstance(item, StoredItem) else read_item(item, f"input.{index}"))
             give_ids(items)
-            return items, request.read(items)
+            return items, request.read(items, len(earlier))
 
         items, reading = await exchange.in_thread(read)
         if kinds := reading.toolbox.hosted - self._reported_tools:

@@ -3,6 +3,7 @@
 import base64
 import secrets
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any, Literal
 
 from pydantic import Field
@@ -11,6 +12,7 @@ from jaxinfer.errors import RequestError
 from jaxinfer.serve.body import Shape, Tools, validate
 from jaxinfer.serve.responses.tools import function_name
 from jaxinfer.serve.wire import Json
+from jaxinfer.text.messages import SENT_AS
 
 ID_PREFIXES = {
     "message": "msg",
@@ -114,21 +116,16 @@ def give_ids(items: Iterable[Json]) -> None:
         seen.add(item["id"])
 
 
-def messages_of(items: Iterable[Json]) -> list[Json]:
+def messages_of(items: list[Json], earlier: int) -> list[Json]:
     """The reasoning, text and calls that stand together are one turn of the assistant's."""
     messages: list[Json] = []
-    turn: list[Json] = []
-    for item in items:
-        if item["type"] in ("reasoning", "function_call", "custom_tool_call") or item.get("role") == "assistant":
-            turn.append(item)
-        elif item["type"] != "additional_tools":
-            messages += _assistant_messages(turn)
-            turn = []
-            if item["type"] == "message":
-                messages.append({"role": item["role"], "content": _joined(item["content"])})
-            else:
-                messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]})
-    return messages + _assistant_messages(turn)
+    spoken = ((index, item) for index, item in enumerate(items, -earlier) if item["type"] != "additional_tools")
+    for is_assistants, grouped in groupby(spoken, lambda pair: _is_assistants(pair[1])):
+        run = list(grouped)
+        made = _assistant_messages([item for _, item in run]) if is_assistants else [_message(item) for _, item in run]
+        for (index, item), message in zip(run, made, strict=False):
+            messages.append(message | {SENT_AS: f"input.{index}" if index >= 0 else f"the stored item {item['id']}"})
+    return messages
 
 
 def output_text(text: str) -> Json:
@@ -142,6 +139,16 @@ def reasoning_text(text: str) -> Json:
 def pack_reasoning(text: str) -> str:
     """For `encrypted_content`, the only part that some clients send back. The text is no secret from them."""
     return _PACKED + base64.b64encode(text.encode()).decode()
+
+
+def _is_assistants(item: Json) -> bool:
+    return item["type"] in ("reasoning", "function_call", "custom_tool_call") or item.get("role") == "assistant"
+
+
+def _message(item: Json) -> Json:
+    if item["type"] == "message":
+        return {"role": item["role"], "content": _joined(item["content"])}
+    return {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
 
 
 def _assistant_messages(turn: list[Json]) -> list[Json]:

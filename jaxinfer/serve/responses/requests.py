@@ -13,6 +13,7 @@ from jaxinfer.serve.responses.items import messages_of
 from jaxinfer.serve.responses.tools import Toolbox
 from jaxinfer.serve.wire import Json
 from jaxinfer.text.conversation import Constraint, Conversation
+from jaxinfer.text.messages import SENT_AS
 
 Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
@@ -82,10 +83,12 @@ class InputRequest(Shape):
             raise RequestError(f"input has {len(items)} items; the limit is {limits.MAX_MESSAGES}.")
         return items
 
-    def read(self, items: list[Json]) -> Reading:
-        """The items are those of the whole conversation."""
-        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        if not (messages := messages + messages_of(items)):
+    def read(self, items: list[Json], earlier: int) -> Reading:
+        """The items are those of the whole conversation, and the `earlier` first ones come from the store."""
+        messages = (
+            [{"role": "system", "content": self.instructions, SENT_AS: "instructions"}] if self.instructions else []
+        )
+        if not (messages := messages + messages_of(items, earlier)):
             raise RequestError("The request has no input. Give a string or a list of items.")
         toolbox = Toolbox()
         tools = toolbox.add(self.tools, "tools")

@@ -67,7 +67,7 @@ class _StoredJson(StreamingResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with Exchange(self._service) as exchange:
-            exchange.hold_bytes(self._nbytes)
+            exchange.hold_bytes(self._nbytes, "its reply")
             await super().__call__(scope, receive, send)
 
 
