@@ -18,7 +18,7 @@ async def create_completion(exchange: Exchange, request: CompletionRequest) -> J
     prompts, params = await exchange.in_thread(lambda: (request.prompts(), request.params()))
     exchange.admit(len(prompts) * params.n)
     prepare = partial(service.prepare_prompt, params=params, add_special_tokens=request.add_special_tokens)
-    prepared = await exchange.in_thread(list, map(prepare, prompts))
+    prepared = await exchange.in_thread(lambda: list(map(prepare, prompts)))
     await exchange.submit(prepared, params, echoes=request.echo, logprobs_as_lists=request.prompt_logprobs is None)
 
     envelope = Envelope(exchange, "cmpl")
