@@ -11,7 +11,7 @@ from jaxinfer.text.probe import ANSWER, THOUGHT, Probe
 from jaxinfer.text.reasoning import ReasoningSyntax, reasoning_mentioned_in
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tools import derive
-from jaxinfer.text.tools.pattern import atoms, common_start, first_marker, is_marker
+from jaxinfer.text.tools.pattern import atoms, common_start, first_marker, has_marker, is_marker
 from jaxinfer.text.tools.syntax import ToolCall, ToolSyntax
 from jaxinfer.text.tools.table import HERMES, NAMED, NAMES, syntax_mentioned_in, tool_syntax_named
 
@@ -46,11 +46,11 @@ class Dialect:
             next((end[:length] for length in range(len(end), 2, -1) if end[:length] in added_tokens), "")
             for end in self.turn_ends
         )
-        # A marker of a call cannot end the turn, as the parser must see it.
+        markup = self.tools.markup + self.reasoning.closer  # a turn goes on after these
         return frozenset(
             added_tokens[token]
             for token in tokens
-            if token and not token[0].isalnum() and token not in self.tools.markup
+            if token and not token[0].isalnum() and token not in markup
         )
 
 
@@ -128,7 +128,8 @@ class _Learner:
     def _learn_ends(self, pair: str) -> None:
         after = self._after_answer.lstrip()
         first, after_calls = first_marker(after), pair.rpartition(derive.FIRST_NAME)[2]
-        is_wrapped = is_marker(first_marker(self._dialect.answer_start)) and first not in after_calls
+        is_wrapped = has_marker(self._dialect.answer_start) and (
+ first not in after_calls or first == self._dialect.reasoning.closer)
         if is_wrapped and first_marker(rest := after.removeprefix(first)):
             self._update(answer_end=first)
             after = rest.lstrip()

@@ -55,11 +55,11 @@ class ReasoningParser:
     """Reasoning counts only at the start of a reply. The space around it is dropped."""
 
     def __init__(self, syntax: ReasoningSyntax, *, opened_by_prompt: bool) -> None:
-        self._opener = syntax.opener
+        self._syntax = syntax
         self._closer = StopStrings([syntax.closer])
         self._state = self._thinking if opened_by_prompt else self._undecided
         self._space: list[str] = []
-        self._start = ""  # of the reply, while it may yet be the opener
+        self._start = ""  # of the reply, while it may yet be a marker
         self._has_reasoning = False
 
     @property
@@ -80,10 +80,11 @@ class ReasoningParser:
         text = self._start + text
         self._start = start = text.lstrip()
         self._space.append(text[: len(text) - len(start)])
-        if start.startswith(self._opener):
+        opener, closer = self._syntax
+        if start.startswith(self._syntax):  # some models say that they will not think with the closer alone
             self._space, self._state = [], self._thinking
-            yield from self._thinking(start.removeprefix(self._opener))
-        elif not self._opener.startswith(start):
+            yield from self._thinking(start.removeprefix(opener))
+        elif not (opener.startswith(start) or closer.startswith(start)):
             self._state = self._answering
             yield "".join(self._space) + start
 

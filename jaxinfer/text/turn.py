@@ -14,7 +14,7 @@ from jaxinfer.text.rendering import render_conversation
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tools.grammar import CallGrammar
 from jaxinfer.text.tools.parser import ThoughtParser, ToolCallParser
-from jaxinfer.text.tools.pattern import first_marker, is_marker
+from jaxinfer.text.tools.pattern import first_marker, has_marker
 from jaxinfer.text.tools.schemas import without_lookaround
 from jaxinfer.text.tools.syntax import Schemas, ToolCall, ToolCallArguments, ToolCallStart
 
@@ -86,7 +86,7 @@ class Turn:
         """The tokens with which the template ends the model's turn."""
 
         around = (dialect.after_reasoning, dialect.answer_start.strip(), dialect.answer_end)
-        wrappers = [*dialect.tools.wrappers, *(text for text in around if is_marker(first_marker(text)))]
+        wrappers = [*dialect.tools.wrappers, *(text for text in around if has_marker(text))]
         self._syntax = replace(dialect.tools, wrappers=tuple(wrappers))
 
     @property
@@ -129,7 +129,7 @@ class Turn:
             reasoning,
             ThoughtParser(self._syntax, self._schemas, self._choice),
             ToolCallParser(
-                self._syntax, self._schemas, self._choice, answer_start="" if is_marker(first_marker(start)) else start
+                self._syntax, self._schemas, self._choice, answer_start="" if has_marker(start) else start
             ),
         )
 

@@ -29,6 +29,7 @@ REPLIES = {
     f'{{"name": "get_weather", "arguments": {_B}}}]</TOOLCALL>',
     "lfm2": '<|tool_call_start|>[get_weather(city="Zürich", days=2), get_weather(city="42")]<|tool_call_end|>',
     "pythonic": '[get_weather(city="Zürich", days=2), get_weather(city="42")]',
+    "olmo3": '<function_calls>get_weather(city="Zürich", days=2)\nget_weather(city="42")</function_calls>',
     "glm45": "<tool_call>get_weather\n<arg_key>city</arg_key>\n<arg_value>Zürich</arg_value>\n"
     "<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>\n"
     "<tool_call>get_weather\n<arg_key>city</arg_key>\n<arg_value>42</arg_value>\n</tool_call>",

@@ -163,6 +163,7 @@ def test_xml_strings_that_look_like_numbers_stay_strings_behind_a_reference():
     [
         (PLAIN_TEMPLATE, "\n<think>a\n\nb </thin</think> c", "a\n\nb </thin", "c"),
         (PLAIN_TEMPLATE, "<think>cut short </th", "cut short </th", ""),
+        (PLAIN_TEMPLATE, "</think>\nNo thought", "", "No thought"),
         (PLAIN_TEMPLATE, " <thin", "", " <thin"),
         (PLAIN_TEMPLATE, "Write <think>a</think>", "", "Write <think>a</think>"),
         (PLAIN_TEMPLATE + "<think>\n\n", "a</think>b", "a", "b"),

@@ -75,7 +75,7 @@ def derive_form(pair: str, mixed: str, unsorted: str) -> CallForm | None:
         return CallForm(pattern, style, is_single=True)
     first, last, second = holes[0], holes[len(holes) // 2 - 1], holes[len(holes) // 2]
     before, between, after = pattern[: first.start()], pattern[last.end() : second.start()], pattern[holes[-1].end() :]
-    head = common_end(before, between)
+    head = _shared_opening(before, between)
     between = between.removesuffix(head)
     tail = common_start(between, after)
     call = head + pattern[first.start() : last.end()] + tail
@@ -98,7 +98,7 @@ def _derive_arguments(pair: str, mixed: str, unsorted: str) -> TaggedArguments |
         raw_quote = None if quote in "\"'" else quote
         return LiteralArguments(before_number, between.removeprefix(quote), raw_quote, sorts_keys)
     between = between.replace(_KEY, KEY)
-    opening = common_end(before_key, between).removeprefix(">")  # that one ends the tag before
+    opening = _shared_opening(before_key, between)
     between = between.removesuffix(opening)
     closing = common_start(between, pair.partition(_TEXT)[2].replace(_KEY, KEY))
     other_opening = before_other.replace("probe_later", KEY).removeprefix(between)
@@ -107,6 +107,11 @@ def _derive_arguments(pair: str, mixed: str, unsorted: str) -> TaggedArguments |
         for start, middle in ((opening, before_text), (other_opening, before_number))
     )
     return TaggedArguments(text, None if other == text else other, between.removeprefix(closing))
+
+
+def _shared_opening(first: str, second: str) -> str:
+    """Both may end an earlier tag in the same way, which is no part of it."""
+    return common_end(first, second).removeprefix('">').removeprefix(">")
 
 
 def _as_the_template_writes(style: Arguments, mixed: str) -> str:

@@ -103,17 +103,19 @@ class ToolCallParser:
                 yield from self._calls_or_text(self._entries.get("", ()))
         while marker := (yield from cursor.scan(self._openers + self._syntax.wrappers, self._text)):
             cursor.forget()
-            if marker in self._syntax.wrappers:
+            if marker not in self._syntax.wrappers:
+                if not (yield from self._calls_or_text(self._entries[marker])):
+                    self._text(cursor.take(len(marker)))
+            elif not (yield from self._calls_or_text(self._entries.get(marker, ()), is_wrapper=True)):
                 cursor.take(len(marker))
-            elif not (yield from self._calls_or_text(self._entries[marker])):
-                self._text(cursor.take(len(marker)))
         if not self._ends_in_markup():
             self._text(cursor.take())
 
-    def _calls_or_text(self, entries: Sequence[Entry]) -> Reading[bool]:
+    def _calls_or_text(self, entries: Sequence[Entry], *, is_wrapper: bool = False) -> Reading[bool]:
         """Whether anything was read."""
         start = self._cursor.position
-        yield from self._calls(entries)
+        if not (yield from self._calls(entries)) and is_wrapper and not self._broken_was_announced:
+            return False
         if self._broken_length and self._ends_in_markup(is_announced=self._broken_was_announced):
             self._cursor.take()
         self._text(self._cursor.take(self._broken_length))

@@ -26,6 +26,10 @@ def is_marker(atom: str) -> bool:
     return len(atom) > 2 and atom[0] in "<["
 
 
+def has_marker(text: str) -> bool:
+    return any(map(is_marker, atoms(text)))
+
+
 def first_marker(text: str) -> str:
     """The tag that begins a text or, failing that, all before its first space or hole."""
     first = next(iter(atoms(text)), "")

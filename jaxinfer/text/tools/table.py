@@ -95,6 +95,7 @@ _SYNTAXES = {
     ("pythonic", "llama4_pythonic"): ToolSyntax(
         (_PYTHONIC, replace(_PYTHONIC, start="<|python_start|>[", end="]<|python_end|>"))
     ),
+    ("olmo3",): _one(replace(_PYTHONIC, start="<function_calls>", separator="\n", end="</function_calls>")),
     ("deepseek_v3",): _one(_deepseek("function<｜tool▁sep｜>$name\n```json\n$arguments\n```", "\n")),
     ("deepseek_v31",): _one(_deepseek("$name<｜tool▁sep｜>$arguments", "")),
     ("deepseek_v32",): _one(_invoke("function_calls", "｜DSML｜", says_type=True)),
