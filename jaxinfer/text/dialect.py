@@ -48,9 +48,7 @@ class Dialect:
         )
         markup = self.tools.markup + self.reasoning.closer  # a turn goes on after these
         return frozenset(
-            added_tokens[token]
-            for token in tokens
-            if token and not token[0].isalnum() and token not in markup
+            added_tokens[token] for token in tokens if token and not token[0].isalnum() and token not in markup
         )
 
 
@@ -129,7 +127,8 @@ class _Learner:
         after = self._after_answer.lstrip()
         first, after_calls = first_marker(after), pair.rpartition(derive.FIRST_NAME)[2]
         is_wrapped = has_marker(self._dialect.answer_start) and (
- first not in after_calls or first == self._dialect.reasoning.closer)
+            first not in after_calls or first == self._dialect.reasoning.closer
+        )
         if is_wrapped and first_marker(rest := after.removeprefix(first)):
             self._update(answer_end=first)
             after = rest.lstrip()

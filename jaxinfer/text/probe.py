@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
 from typing import Any
 
 from jaxinfer.text.chat_template import TemplateRefusalError, run_template
@@ -36,11 +35,12 @@ class Probe:
         """One that sends tools and calls in a shape that the template takes, if there is any."""
         probes = [cls(template, {**special_tokens, **tools}) for tools in _TOOL_VARIABLES]
         usable = next((probe for probe in probes if probe.prompt()), probes[1])
-        shapes = (
-            replace(usable, arguments_as_text=as_text, content_beside_calls=content)
-            for as_text, content in product((False, True), ("", None))
-        )
-        return next((probe for probe in shapes if probe._shows_a_call()), usable)
+        for as_text in (False, True):
+            shapes = (replace(usable, arguments_as_text=as_text, content_beside_calls=each) for each in ("", None))
+            # Some templates write an empty message for "", and others the word None.
+            if shown := {len(text): probe for probe in shapes if _shows_a_call(text := probe.calls(PAIR[:1]))}:
+                return shown[min(shown)]
+        return usable
 
     def prompt(self) -> str:
         return self._render([], add_generation_prompt=True) or ""
@@ -74,11 +74,6 @@ class Probe:
         text = self._render([message, result] if followed else [message]).partition(_FOLLOW_UP)[0]
         return text if text or len(calls) == 1 else self.calls(calls[:1], followed=followed)
 
-    def _shows_a_call(self) -> bool:
-        """A template that prints the arguments as Python does expects them as text."""
-        text, (key,) = self.calls(PAIR[:1]), PAIR[0].arguments
-        return FIRST_NAME in text and key in text and f"'{key}':" not in text
-
     def _render(self, replies: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         messages = [{"role": "user", "content": _QUESTION}, *replies]
         try:
@@ -88,3 +83,9 @@ class Probe:
         except TemplateRefusalError:
             return ""
         return text.rpartition(_QUESTION)[2]
+
+
+def _shows_a_call(text: str) -> bool:
+    """A template that prints the arguments as Python does expects them as text."""
+    (key,) = PAIR[0].arguments
+    return FIRST_NAME in text and key in text and f"'{key}':" not in text

@@ -128,9 +128,7 @@ class Turn:
         return ReplyParser(
             reasoning,
             ThoughtParser(self._syntax, self._schemas, self._choice),
-            ToolCallParser(
-                self._syntax, self._schemas, self._choice, answer_start="" if has_marker(start) else start
-            ),
+            ToolCallParser(self._syntax, self._schemas, self._choice, answer_start="" if has_marker(start) else start),
         )
 
     def _check_choice(self) -> None:

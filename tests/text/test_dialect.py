@@ -120,8 +120,6 @@ def written_calls(tokenizer, turn, calls):
 def test_every_public_template_has_its_calls_read_back_and_allowed_by_the_grammar(path):
     tokenizer = tokenizer_for(path.read_text())
     assert tool_call_warning(tokenizer) is None
-    if "MiroThinker" in path.name:
-        pytest.skip("this template renders nothing in Jinja's sandbox")
     turn = turn_for(tokenizer)
     if names := [name for name in WRITE_NO_CALLS if name in path.name]:
         assert not written_calls(tokenizer, turn, CALLS[:1])
@@ -203,6 +201,14 @@ MADE_UP = {
         "<|call|>{{ loop.index }}<|name|>{{ f.name }}<|with|>"
         + each_argument("<|key|>{{ k }}<|is|>{{ v }}<|stop|>{{ '' if loop.last else '; ' }}")
         + "<|run|>"
+    ),
+    "name twice": made_up(
+        '{{ f.name }}<|call|>{"name":"{{ f.name }}","args":{{ f.arguments | tojson }}}', "", "<|next|>"
+    ),
+    "spaces in tags": made_up(
+        '<x call to="{{ f.name }}">' + each_argument('<x arg key="{{ k }}">{{ v }}</x arg>') + "</x call>",
+        "<x calls>",
+        end="</x calls>",
     ),
     "python": made_up(
         "{{ f.name }}(" + each_argument("{{ k }}={{ value | tojson }}{{ '' if loop.last else ', ' }}") + ")",

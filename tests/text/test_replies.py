@@ -1,11 +1,13 @@
 """Replies that are long, cut off or loosely written, and the grammars of strict and allowed tools."""
 
+import contextlib
 import json
 import random
 
 import jsonschema
 import pytest
 
+from jaxinfer.errors import RequestError
 from jaxinfer.text.conversation import ToolChoice
 from jaxinfer.text.reasoning import Reasoning
 from jaxinfer.text.tools.syntax import ToolCall, ToolCallArguments, ToolCallStart
@@ -109,6 +111,33 @@ def test_call_in_json_may_be_spelled_in_other_ways(body):
     assert read(make_turn("hermes"), f"<tool_call>{body}</tool_call>") == ("", "", [ToolCall("f", {"a": 1})])
 
 
+@pytest.mark.parametrize(("written", "value"), [("7", 7), ("true", "true"), ('"a"', '"a"'), ("7 up", "7 up")])
+def test_bare_value_is_read_only_as_a_type_that_its_schema_allows(written, value):
+    turn = make_turn("glm47", tools=[tool_with({"a": {"type": ["string", "integer"]}})])
+    assert read(turn, NAMED["glm47"].write(ToolCall("f", {"a": written})))[2] == [ToolCall("f", {"a": value})]
+
+
+@pytest.mark.parametrize("syntax", ["hermes", "qwen3_coder", "lfm2", "gemma4"])
+def test_odd_schema_is_followed_or_refused_with_a_reason(syntax):
+    odd = [
+        True,
+        [],
+        {"$ref": "#/properties/a"},
+        {"$ref": 1},
+        {"type": []},
+        {"type": [{}]},
+        {"enum": []},
+        {"anyOf": [1]},
+    ]
+    odd += [{"type": "string", "enum": [1]}, {"items": 1, "maxItems": -1}, {"properties": 1, "required": [{}]}]
+    for schema in odd:
+        turn = make_turn(syntax, tools=[tool_with({"a": schema})], tool_choice=REQUIRED)
+        call = ToolCall("f", {"a": "x"})
+        assert read(turn, NAMED[syntax].write(call))[2] == [call]
+        with contextlib.suppress(RequestError):
+            compile_turn(turn)
+
+
 def test_answer_in_json_is_not_held_back_by_a_syntax_with_no_marker():
     assert make_turn("llama3_json").parser().push('{"age": 36, "bio', last=False) == ['{"age": 36, "bio']
 
@@ -184,6 +213,7 @@ def test_only_allowed_tools_may_be_called_and_all_stay_in_the_prompt(syntax):
     assert read(turn, NAMED[syntax].write(CALLS[0]))[2] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("syntax", ["qwen3_coder", "lfm2", "deepseek_v32", "gemma4"])
 def test_nested_and_recursive_arguments_obey_their_schema_in_any_notation(syntax):
     node = {"type": "object", "properties": {"next": {"$ref": "#/$defs/Node"}, "on": {"type": "boolean"}}}

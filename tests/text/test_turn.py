@@ -112,6 +112,12 @@ def test_pythonic_grammar_lets_optional_arguments_be_left_out_anywhere():
         assert accepts(grammar, BYTES, f"<|tool_call_start|>[{call}]<|tool_call_end|>") == (call in allowed), call
 
 
+def test_pythonic_grammar_takes_single_quotes_for_a_string_with_no_limits():
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"a": {"type": "string"}, "b": {"enum": ["x"]}}}}}]
+    grammar = compile_turn(make_turn("pythonic", tools=tools, tool_choice=ToolChoice(required=True)))
+    assert accepts(grammar, BYTES, r"[f(a='it\'s\n')]") and not accepts(grammar, BYTES, "[f(b='y')]")
+
+
 def test_qwen3_5_takes_instructions_in_mid_conversation_without_changing_what_came_before():
     tokenizer = byte_tokenizer(public_template("Qwen3.5"))
     messages = [{"role": "system", "content": "Be brief."}, *HI]

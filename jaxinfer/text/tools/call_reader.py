@@ -15,6 +15,7 @@ _ARGUMENTS_KEYS = ("arguments", "parameters")
 _OTHER_KEYS = ("type", "id")
 _MAY_BE_A_LITERAL = re.compile(r'\s*([\[{"\d-]|true|false|null|True|False|None|\Z)')
 _MAY_BE_NULL = re.compile("null|None")
+_KINDS_BY_START = {"{": {"object"}, "[": {"array"}, "t": {"boolean"}, "f": {"boolean"}, "n": {"null"}, '"': set()}
 
 
 class CallReader:
@@ -140,8 +141,11 @@ class CallReader:
             pieces: list[str] = []
             yield from self._bare_text(end, followers, pieces.append)
             text = "".join(pieces)
-            literal = whole_value(text) if not is_text or _MAY_BE_NULL.fullmatch(text) else None
-            emit(literal or to_json(text))
+            literal = whole_value(text)
+            is_allowed = "string" not in kinds or kinds & _KINDS_BY_START.get(
+                (literal or "")[:1], {"integer", "number"}
+            )
+            emit(literal if literal and is_allowed else to_json(text))
 
     def _bare_text(self, end: str, followers: tuple[str, ...], emit: Emit) -> Reading[None]:
         """Nothing is escaped in it, so its end tag counts only before another argument or the end of the call."""

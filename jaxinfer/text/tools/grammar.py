@@ -31,6 +31,7 @@ from jaxinfer.text.tools.syntax import (
 
 _FREE_HOLES = {ID: "/[A-Za-z0-9_-]{1,40}/", INDEX: "/[0-9]{1,4}/", KEY: r"/[\w$@.-]{1,128}/"}
 _JSON_TOKEN = re.compile(r'"[^"]*"|[:,] ?|[\[{]|[^":,\[{]+|"')
+_SINGLE_QUOTED = r"/'([^'\\\n]|\\['\\nrt])*'/"
 _STRING_LIMITS = {"minLength": "min_chars", "maxLength": "max_chars", "pattern": "pattern"}
 
 
@@ -107,7 +108,9 @@ class CallGrammar:
         """One argument. With no key it is any argument."""
         lark, values = self._lark, {} if key is None else {"key": key}
         options = options_of(schema, root)
-        texts = [option for option in options if type_of(option) in ("string", "")]
+        texts = [
+            option for option in options if type_of(option) == "string" or not (type_of(option) or "allOf" in option)
+        ]
         others = [option for option in options if type_of(option) != "string"]
         before, _, after = style.text.partition(VALUE)
         rules = []
@@ -149,7 +152,9 @@ class _LiteralGrammar:
         lark = self._lark
         options = options_of(schema, self._root)
         if not self._style.raw_quote:
-            return _with_python_booleans(lark.json(with_definitions(schema, self._root), lenient=True), options)
+            rule = _with_python_booleans(lark.json(with_definitions(schema, self._root), lenient=True), options)
+            is_any_text = any(type_of(each) in ("string", "") and not _is_limited(each) for each in options)
+            return f"({rule} | {_SINGLE_QUOTED})" if is_any_text else rule
         key = (self._style, id(self._root) if schema else None, to_json(schema))
         return lark.recursive_rule(key, lambda: " | ".join(map(self._raw_option, options)))
 
@@ -209,7 +214,7 @@ def _string_limits(schema: Schema) -> dict[str, Any]:
 
 
 def _is_limited(schema: Schema) -> bool:
-    return bool(listed_values(schema) or _STRING_LIMITS.keys() & schema.keys())
+    return bool(listed_values(schema) or {*_STRING_LIMITS, "format", "allOf"} & schema.keys())
 
 
 def _with_python_booleans(rule: str, options: Sequence[Schema]) -> str:

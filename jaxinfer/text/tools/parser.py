@@ -108,6 +108,7 @@ class ToolCallParser:
                     self._text(cursor.take(len(marker)))
             elif not (yield from self._calls_or_text(self._entries.get(marker, ()), is_wrapper=True)):
                 cursor.take(len(marker))
+                yield from self._calls_or_text(self._entries.get("", ()))  # a new message may begin here
         if not self._ends_in_markup():
             self._text(cursor.take())
 

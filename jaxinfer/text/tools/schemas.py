@@ -61,6 +61,8 @@ def type_of(option: Schema) -> str:
     """Of a plain schema. It is empty if any type will do."""
     if isinstance(kind := option.get("type"), str):
         return kind
+    if "properties" in option or "items" in option:
+        return "object" if "properties" in option else "array"
     listed = listed_values(option)
     return "string" if listed and all(isinstance(value, str) for value in listed) else ""
 
