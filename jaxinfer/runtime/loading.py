@@ -51,6 +51,8 @@ def load(
             logger.warning(message, confirmed.pool_tokens)
             programs = [Programs(each, devices, sampleable_tokens) for each in confirmed.with_draft]
         programs[0].layout = layout = confirmed
+        for own in programs:
+            own.room_bytes = min(each.workspace_bytes + each.spare_bytes for each in layout.usage.groups[0])
 
     ledger, runners = Ledger(layout, devices.groups), []
     loaded: Loaded = {}

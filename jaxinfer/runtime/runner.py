@@ -97,7 +97,7 @@ class Runner:
 
         tokens = _bucket_for(sum(len(chunk.token_ids) for chunk in step.chunks), self.layout.token_buckets)
         packed = self.programs.batch_format.pack(step.chunks, tokens)
-        if tokens in self.layout.whole_step_buckets:
+        if self.programs.is_whole(tokens):
             drawing, hidden = self._run_whole(packed, tokens, step.readouts)
             return drawing.result, hidden
 

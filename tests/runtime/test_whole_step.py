@@ -4,8 +4,13 @@ import pytest
 
 from jaxinfer import LLM, SamplingParams, StructuredOutputsParams
 from jaxinfer.planner.layout import Layout
+from jaxinfer.runtime import programs
 from jaxinfer.runtime.jax_setup import compilation_count
+from jaxinfer.runtime.ledger import workspace_bytes
+from jaxinfer.runtime.runner import Runner
 from jaxinfer.runtime.weights.reader import WeightReader
+from jaxinfer.runtime.whole_step import Results
+from jaxinfer.units import GIB
 from tests.engine.test_conversations import LINEAR
 from tests.scoring import ARCHITECTURES, assert_matches_transformers, expected
 from tests.tiny import write_tiny_model
@@ -52,6 +57,19 @@ def test_whole_steps_that_run_ahead_change_no_token(tmp_path, monkeypatch, famil
     staged = replies(model, enforce_eager=True, **options)
     monkeypatch.setattr(Layout, "runs_ahead", True)
     assert replies(model, **options) == staged
+
+
+@SLOW
+def test_a_step_that_would_exceed_the_plan_as_one_program_runs_in_stages(monkeypatch, caplog):
+    def inflated(program):
+        is_whole = isinstance(program.out_info, tuple) and isinstance(program.out_info[0], Results)
+        return workspace_bytes(program) + GIB * is_whole
+
+    monkeypatch.setattr(programs, "workspace_bytes", inflated)
+    monkeypatch.setattr(Runner, "_run_whole", None)
+    options = {"device_memory": "1GiB", "enforce_eager": False, "step_tokens": 16}
+    assert_matches_transformers(ARCHITECTURES / "llama", expected("llama"), decoded=3, **options)
+    assert "a step of 1 tokens needs 1.0 GiB" in caplog.text
 
 
 def test_stacks_that_are_filled_on_the_devices_as_a_gpus_are_hold_the_same(monkeypatch):
