@@ -34,7 +34,7 @@ _CAUSES = (
 logger = logging.getLogger(__name__)
 
 
-def choose_transport(platform: str, indexes: Sequence[int], trial: Sequence[str] = ("-m", __name__)) -> None:
+def choose_transport(platform: str, indexes: Sequence[int], trial: Sequence[str] = ("-P", "-m", __name__)) -> None:
     """Turns peer-to-peer off if it fails. NCCL reads its settings once per process, so each trial has its own."""
 
     def failure(**settings: str) -> str | None:

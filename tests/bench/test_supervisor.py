@@ -9,7 +9,7 @@ from jaxinfer.bench.visit.supervisor import PartRecord, PartRun, allowances
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.chdir(Path(__file__).parents[2])
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
 
     def run(*behaviours, seconds=120, hang_seconds=60, **settings):
         part = Part("part", "tests.bench.stand_in:steps", 1, hang_seconds, behaviours, **settings)

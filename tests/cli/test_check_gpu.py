@@ -11,7 +11,7 @@ from jaxinfer.cli.main import main
 @pytest.fixture
 def visit(tmp_path, monkeypatch, capsys):
     """Rehearses, and gives the exit status, what was printed and what was saved."""
-    monkeypatch.chdir(Path(__file__).parents[2])  # The stand-in parts are imported from there.
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))  # The stand-in parts are imported from there.
 
     def run(*flags, parts=PARTS):
         monkeypatch.setattr(check_gpu, "PARTS", parts)

@@ -108,7 +108,7 @@ class PartRun:
         with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as log:
             given.write(json.dumps(task).encode())
             given.seek(0)
-            command = [sys.executable, "-m", f"{__package__}.worker"]
+            command = [sys.executable, "-P", "-m", f"{__package__}.worker"]
             process = subprocess.Popen(command, stdin=given, stdout=subprocess.PIPE, stderr=log)
             threading.Thread(target=_listen, args=(process, messages), name="jaxinfer-visit", daemon=True).start()
             try:
