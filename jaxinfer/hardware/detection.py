@@ -22,10 +22,13 @@ class Hardware:
     cpu_devices: int = MAX_CPU_DEVICES
     has_native_kernels: bool = True
     notes: tuple[str, ...] = ()
+    has_cuda_plugin: bool = False
+    """JAX loads one that is installed even if it runs on the CPU."""
 
 
 def detect_hardware(options: EngineOptions) -> Hardware:
-    hardware = Hardware(measure_host(), has_native_kernels=library.is_available())
+    has_cuda_plugin = any(find_spec(f"jax_cuda{version}_plugin") for version in _OLDEST_CAPABILITY)
+    hardware = Hardware(measure_host(), has_native_kernels=library.is_available(), has_cuda_plugin=has_cuda_plugin)
     if options.gpus:
         if options.device == "cpu":
             raise UsageError("--gpus plans for GPUs, and --device cpu for none. Choose one.")
