@@ -75,6 +75,7 @@ class ScriptedLLM:
 
 class ScriptedStream:
     unread_entries = 0
+    grammar_bytes = 0
     error = None
     """Set while the stream waits, it is raised."""
 
