@@ -135,6 +135,7 @@ def test_events_come_in_order_and_add_up_to_the_whole_response(server):
     assert response.usage.output_tokens_details.reasoning_tokens == len("<think>Hm.</think>")
 
 
+@pytest.mark.slow
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.text(st.characters() | st.sampled_from('"\\u😀\n')), st.booleans(), st.integers(1, 7))
 def test_custom_input_is_what_json_reads_however_it_is_cut(text, is_escaped, size):
