@@ -19,8 +19,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from html import escape
 from pathlib import Path
-from urllib.error import URLError
+from urllib.error import HTTPError, URLError
 from urllib.request import Request, urlopen
+
+import psutil
 
 from jaxinfer.bench.peak_memory import peak_resident_bytes
 from jaxinfer.units import MIB
@@ -66,15 +68,20 @@ def measure(name: str, arguments: list[str]) -> Result:
                 if server.poll() is not None:
                     raise ChildProcessError(f"The server ended with status {server.returncode}.")
                 time.sleep(1)
-            ready_bytes = peak_resident_bytes(server.pid)
+            ready_bytes = _peak_with_workers(server.pid)
             _worst_load(f"http://127.0.0.1:{port}/v1/completions", plan)
-            return Result(name, plan["host"]["total_bytes"], ready_bytes, peak_resident_bytes(server.pid))
+            return Result(name, plan["host"]["total_bytes"], ready_bytes, _peak_with_workers(server.pid))
         except OSError as error:
             log.seek(0)
             raise RuntimeError(f"{shlex.join(command)} failed:\n{log.read()}") from error
         finally:
             server.kill()
             server.wait()
+
+
+def _peak_with_workers(pid: int) -> int:
+    """The sum of each process's own peak, which is no less than the peak of their sum."""
+    return sum(map(peak_resident_bytes, [pid, *(child.pid for child in psutil.Process(pid).children())]))
 
 
 def _worst_load(url: str, plan: dict) -> None:
@@ -86,8 +93,16 @@ def _worst_load(url: str, plan: dict) -> None:
     def complete(seed: int) -> None:
         prompt = random.Random(seed).choices(range(20, 200), k=context - 8)
         body = {"prompt": prompt, "max_tokens": 8, "ignore_eos": True, "echo": True, "logprobs": 5, "top_p": 0.9}
-        with urlopen(Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})) as response:
-            assert json.load(response)["usage"]["total_tokens"] == context
+        request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        while True:
+            try:
+                with urlopen(request) as response:
+                    assert json.load(response)["usage"]["total_tokens"] == context
+                    return
+            except HTTPError as error:
+                if error.code != 429:
+                    raise
+                time.sleep(int(error.headers["Retry-After"]))
 
     prompts = int(held_tokens / context) + 2
     with ThreadPoolExecutor(prompts) as pool:

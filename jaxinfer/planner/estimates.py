@@ -25,6 +25,9 @@ _LOGIT_COPIES = 5
 # Python, JAX and the compiler's code.
 _BASE_BYTES = 250 * MIB
 _SERVER_BYTES = 30 * MIB
+# Loading and compiling have freed at least this much when a server opens its port, and requests use it again.
+_FREED_AFTER_START_BYTES = 44 * MIB
+_IDLE_CUDA_PLUGIN_BYTES = 76 * MIB
 # The tokenizer, and the index that grammars search.
 _BYTES_PER_VOCABULARY_ROW = KIB
 # What compiling a bucket's programs leaves behind, and more if a pipeline, the host or a draft needs its own.
@@ -97,7 +100,7 @@ def logits_bytes(layout: "Layout", *, on_host: bool = False) -> int:
 
 
 def process_bytes(layout: "Layout") -> int:
-    """What the process holds besides the model's arrays."""
+    """What the process holds besides the model's arrays and the pool for requests."""
     problem = layout.problem
     cores = problem.hardware.host.cores
     total = _BASE_BYTES + _BYTES_PER_VOCABULARY_ROW * problem.model.config.vocab_size
@@ -109,7 +112,9 @@ def process_bytes(layout: "Layout") -> int:
     total += _BYTES_PER_BUCKET_AND_GROUP * len(layout.token_buckets) * further_groups
 
     if problem.job is None:
-        total += _SERVER_BYTES
+        total += _SERVER_BYTES - min(_FREED_AFTER_START_BYTES, layout.request_bytes + TEMPLATE_WORKER_BYTES)
+    if problem.platform == "cpu" and problem.hardware.has_cuda_plugin:
+        total += _IDLE_CUDA_PLUGIN_BYTES
     if problem.platform == "cuda":
         shards = layout.tensor_parallel_size
         # A tensor is whole on the host, and then in XLA's pinned staging pool, which doubles as it grows.

@@ -148,7 +148,7 @@ def _prepare_text(llm: "AsyncLLM", options: ServerOptions) -> None:
     except RequestError as error:
         logger.warning("Only /v1/completions with token ids will work. %s", error)
         return
-    for prepare in (llm.grammars.prepare, lambda: tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}])):
+    for prepare in (llm.grammars.prepare, lambda: tokenizer.encode_chat([{"role": "user", "content": "Hi"}])):
         try:
             prepare()
         except RequestError as error:
