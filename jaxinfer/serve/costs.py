@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxinfer.engine.sampling_params import SamplingParams
 from jaxinfer.text.prompt import PreparedPrompt
-from jaxinfer.units import KIB
+from jaxinfer.units import KIB, MIB
 
 CONNECTION_BYTES = 8 * KIB
 REFUSED_CONNECTION_BYTES = 1536
@@ -38,13 +38,14 @@ _PROMPT_TOKEN_BYTES = 48
 _SEQUENCE_BYTES = 8 * KIB
 _SEQUENCE_BYTES_PER_TOKEN = 12
 _TOKEN_RULE_BYTES = 130
-_STOP_CHAR_BYTES = 50
+_STOP_CHAR_BYTES = 4
 _COPIES_OF_REPLY = 3
 _ECHOED_TOKEN_CHARS = 8
-_GRAMMAR_BYTES = 64 * KIB
+# The most that its first lexer can take. The engine reports what a grammar needs beyond that.
+_GRAMMAR_BYTES = MIB
 _GRAMMAR_BYTES_PER_CHAR = 80
-# A choice's own place in a grammar, whose tables grow as it is followed.
-_MATCHER_BYTES = 256 * KIB
+# A choice's own place in a grammar, and its mask.
+_MATCHER_BYTES = 96 * KIB
 _MATCHER_BYTES_PER_CHAR = 16
 
 

@@ -48,6 +48,7 @@ class Exchange(contextlib.ExitStack):
         self._scored_token_bytes = 0
         self._entries_per_token = 1
         self._output_bytes = 0
+        self._grammar_bytes = 0
         self.hold = Hold(service.memory)
         self.callback(self.hold.release)
         current_hold.set(self.hold)
@@ -104,10 +105,13 @@ class Exchange(contextlib.ExitStack):
             self._streams.append(stream)
 
     async def watch_outputs(self) -> NoReturn:
-        """Takes memory for what the engine has made and nobody has read yet, and raises when there is none."""
+        """Takes memory for what the engine has made and nobody has read, and for grammars as they grow."""
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             self._hold_for_outputs(sum(stream.unread_entries for stream in self._streams) // self._entries_per_token)
+            if (grown_bytes := sum(stream.grammar_bytes for stream in self._streams)) > self._grammar_bytes:
+                self.hold.take(grown_bytes - self._grammar_bytes, "its grammar", is_running=True)
+                self._grammar_bytes = grown_bytes
 
     async def outputs(self) -> AsyncGenerator[tuple[int, RequestOutput], None]:
         """What is new for any prompt, with that prompt's index."""

@@ -14,7 +14,7 @@ from jaxinfer.units import MIB, format_bytes
 _STORED_SHARE = 1 / 8
 _REFUSED_SHARE = 1 / 32
 # Whoever holds more must leave more. So a small request gets in beside large ones, and /health beside small ones.
-_SMALL_HOLD_BYTES = MIB
+_SMALL_HOLD_BYTES = 1.5 * MIB
 _LARGE_MAY_FILL = 13 / 16
 _SMALL_MAY_FILL = 15 / 16
 _MODEST_SHARE = 1 / 16

@@ -21,9 +21,9 @@ from jaxinfer.serve.connections import Connection, Connections, PaceTransfers
 from jaxinfer.serve.listener import claim_port, is_loopback, start_listening, url_of
 from jaxinfer.serve.log import lossy_stderr
 from jaxinfer.serve.service import Service
-from jaxinfer.text.chat_template import choose_template, reads_tools
+from jaxinfer.text.dialect import tool_call_warning
 from jaxinfer.text.reasoning import reasoning_syntax_named
-from jaxinfer.text.tools.table import NAMES, detect_tool_syntax, tool_syntax_named
+from jaxinfer.text.tools.table import tool_syntax_named
 
 if TYPE_CHECKING:
     from jaxinfer.engine.async_llm import AsyncLLM
@@ -153,13 +153,8 @@ def _prepare_text(llm: "AsyncLLM", options: ServerOptions) -> None:
             prepare()
         except RequestError as error:
             logger.warning("Some requests will be refused. %s", error)
-    template = choose_template(tokenizer.chat_templates, with_tools=True) or ""
-    if reads_tools(template) and not (options.tool_call_parser or detect_tool_syntax(template)):
-        logger.warning(
-            "The chat template's way of writing tool calls is not known, so they may come back as text. "
-            "--tool-call-parser takes %s.",
-            ", ".join(NAMES),
-        )
+    if warning := tool_call_warning(tokenizer, options.tool_call_parser):
+        logger.warning("%s", warning)
 
 
 def _allow_many_connections() -> None:

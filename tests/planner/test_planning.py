@@ -186,6 +186,26 @@ def test_a_tied_head_is_held_once_on_one_device_and_twice_in_a_pipeline():
     assert held(pipeline_parallel_size=2) - held() == 32000 * 2048 * 2
 
 
+def test_requests_get_a_pool_that_shrinks_before_the_model_gives_anything_up():
+    roomy = planned(TINYLLAMA, machine("3090"), swap_space=0)
+    host = roomy.to_json()["host"]
+    assert host["total_bytes"] == sum(
+        size for name, size in host.items() if name not in ("total_bytes", "budget_bytes")
+    )
+    assert "requests *" in repr(roomy)
+
+    tight_bytes = host["total_bytes"] - host["request_bytes"]
+    tight = planned(TINYLLAMA, machine("3090"), swap_space=0, host_memory=tight_bytes)
+    assert (tight.fits, tight.max_model_len, tight.layout.template_workers) == (True, roomy.max_model_len, 1)
+    assert 0 < tight.usage.host.request_bytes < host["request_bytes"]
+
+
+def test_request_memory_is_honoured_or_refused_with_a_size_that_fits():
+    assert planned(TINYLLAMA, machine("3090"), request_memory="3GiB").usage.host.request_bytes == 3 * GIB
+    with pytest.raises(DoesNotFitError, match=r"(?s)999\.0 GiB for requests.*--request-memory \d+MiB"):
+        planned(TINYLLAMA, machine("3090"), request_memory="999GiB").require_fit()
+
+
 def test_the_host_peak_does_not_grow_with_the_number_of_gpus():
     one, four = (planned("qwen3-8b", machine("4xh100"), tensor_parallel_size=n).usage.host for n in (1, 4))
     assert four.weights_bytes == 0

@@ -87,7 +87,7 @@ def test_connection_that_does_not_fit_gets_503_even_while_it_sends(tight):
     [
         (CHAT, {"messages": HI, "padding": [1000] * 200_000}, "JSON"),
         (CHAT, {"messages": HI, "chat_template_kwargs": {"a": "x" * 400_000}}, "conversation"),
-        (CHAT, {"messages": HI, "n": 32, "structured_outputs": {"regex": "a"}}, "grammar"),
+        (CHAT, {"messages": HI, "n": 64, "structured_outputs": {"regex": "a"}}, "grammar"),
         (CHAT, {"messages": HI, "n": 128, "logit_bias": dict.fromkeys(range(400), 1)}, "choices"),
         (COMPLETE, {"prompt": ["a" * 4000] * 100}, "text|tokens"),
         (COMPLETE, {"prompt": "a" * 4000, "prompt_logprobs": 5}, "log-probabilities"),
@@ -112,6 +112,13 @@ def test_outputs_that_nobody_reads_end_their_request_once_they_outgrow_the_pool(
         tight.llm.streams[-1].unread_entries = 21 * 1000
         assert "log-probabilities of its reply" in list(lines)[-2]
     assert tight.llm.streams[-1].is_closed
+
+
+def test_grammar_that_outgrows_the_pool_ends_its_own_request(tight):
+    tight.llm.say("a", then_wait=True)
+    with tight.stream(CHAT, messages=HI, structured_outputs={"regex": "a+"}) as lines:
+        tight.llm.streams[-1].grammar_bytes = 8 * MIB
+        assert "With its grammar" in list(lines)[-2]
 
 
 def test_running_request_grows_into_room_that_newcomers_cannot_have(tight):

@@ -53,9 +53,11 @@ def scored(prompts):
 def loads():
     """Each is a list of requests, sent at once on connections of their own by clients that read only the head."""
     bias = dict.fromkeys(range(VOCABULARY), 0.5)
+    long_string = {"json": {"type": "string", "maxLength": 100_000}}
     endless = {"prompt": "Hi", "max_tokens": CONTEXT, "ignore_eos": True}
     return {
         "schemas": [with_schema(number) for number in range(236)],
+        "growing grammars": [post(CHAT, messages=said("Hi"), min_tokens=1900, structured_outputs=long_string)] * 8,
         "stalled bodies": [post(COMPLETE, prompt="a" * (64 * KIB - 13))[:-1]] * CONNECTIONS,
         "prompt log-probabilities": [scored(12)] * 3 + [scored(1)] * 12,
         "logit_bias, then conversations": [

@@ -142,6 +142,3 @@ def tool_syntax_named(name: str) -> ToolSyntax:
 def syntax_mentioned_in(template: str) -> ToolSyntax | None:
     marked = (syntax for syntax in NAMED.values() if syntax.template_marks)
     return next((syntax for syntax in marked if all(mark in template for mark in syntax.template_marks)), None)
-
-
-detect_tool_syntax = syntax_mentioned_in
