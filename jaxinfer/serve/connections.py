@@ -1,6 +1,7 @@
 """Charges each connection, and all that it has buffered, to the pool, and turns away those that do not fit."""
 
 import asyncio
+import re
 import time
 from http import HTTPStatus
 from typing import Any
@@ -21,6 +22,7 @@ _PLAIN_BYTES = 64 * KIB
 _BUFFERS_MAY_FILL = 15 / 16
 _IDLE_CONNECTIONS_KEPT = 64
 _LINGER_SECONDS = 2
+_END_OF_HEAD = re.compile(rb"\n\r?\n")
 
 
 class Connections:
@@ -84,7 +86,8 @@ class Connection(H11Protocol):
 
     @property
     def is_idle(self) -> bool:
-        return self.conn.their_state is h11.IDLE and not self.conn.trailing_data[0]
+        """Between requests, where a client expects that it may be closed."""
+        return self.conn.their_state is h11.IDLE and self.head_awaited_since is None
 
     @property
     def is_arriving(self) -> bool:
@@ -113,6 +116,10 @@ class Connection(H11Protocol):
         super().data_received(data)
 
     def handle_events(self) -> None:
+        if self.conn.their_state is h11.IDLE and _starts_with_huge_head(self.conn.trailing_data[0]):
+            limit = f"{limits.MAX_HEADERS} headers and {limits.MAX_HEAD_BYTES} bytes"
+            self.refuse(HttpError(431, f"The request's head is over the limit of {limit}."))
+            return
         earlier = self.cycle
         super().handle_events()
         if self.cycle is not earlier:
@@ -148,6 +155,7 @@ class Connection(H11Protocol):
         path = None
         if self.conn.our_state is h11.SEND_RESPONSE and self.cycle:
             path, self.scope["refused_with"] = self.scope["path"], error.status
+            self.headers.clear()
         self.connection_lost(ConnectionAbortedError())
         self._all.see_off(self.transport, _whole_reply(error, path) if may_answer else b"")
 
@@ -176,6 +184,12 @@ class PaceTransfers:
             await send({**message, "body": body[last:]} if last else message)
 
         await self._app(scope, counted_receive, paced_send)
+
+
+def _starts_with_huge_head(data: bytes) -> bool:
+    """It is asked before parsing, which makes sixty times the size of a short header."""
+    end = found.start() if (found := _END_OF_HEAD.search(data)) else len(data)
+    return end > limits.MAX_HEAD_BYTES or data.count(b"\n", 0, end) > limits.MAX_HEADERS
 
 
 def _whole_reply(error: HttpError, path: str | None) -> bytes:

@@ -1,5 +1,7 @@
 """What the server refuses, and how long it waits. docs/server.md lists these beside the limits on sampling."""
 
+MAX_HEAD_BYTES = 32 << 10
+MAX_HEADERS = 128
 MAX_BODY_BYTES = 8 << 20
 MAX_JSON_DEPTH = 64
 MAX_JSON_CONTAINERS = 200_000

@@ -69,6 +69,7 @@ class Server(uvicorn.Server):
             http=partial(Connection, self.connections),  # type: ignore[arg-type]
             lifespan="off",
             ws="none",
+            h11_max_incomplete_event_size=2 * limits.MAX_HEAD_BYTES,  # Our own limit comes first.
             log_config=None,
             log_level="warning",
             access_log=False,

@@ -151,6 +151,11 @@ def test_stalled_sender_is_turned_away_only_when_others_need_its_room(tight, mon
     assert tight.chat(**large)["choices"]
 
 
+@pytest.mark.parametrize("headers", [{f"h{number}": "a" for number in range(129)}, {"long": "a" * 33_000}])
+def test_huge_head_gets_431(tight, headers):
+    assert "128 headers" in error_of(tight.http.get("/health", headers=headers), 431)
+
+
 def test_head_that_never_arrives_times_out(tight, monkeypatch):
     monkeypatch.setattr(limits, "BODY_TIMEOUT_SECONDS", 0)
     with socket.create_connection(tight.address, timeout=30) as connection:

@@ -32,8 +32,8 @@ def post(path, **body):
     return f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
 
 
-def get(path, headers=""):
-    return f"GET {path} HTTP/1.1\r\nHost: test\r\n{headers}\r\n".encode()
+def get(path):
+    return f"GET {path} HTTP/1.1\r\nHost: test\r\n\r\n".encode()
 
 
 def said(text):
@@ -74,7 +74,7 @@ def loads():
         * 200,
         "many choices": [post(COMPLETE, **endless, n=128, stop=[f"{index:1000}" for index in range(8)])] * 4
         + [post(COMPLETE, **endless | {"prompt": "a" * 2000}, n=128)] * 16,
-        "many headers": [post(COMPLETE, **endless).replace(b"Host:", b"a:b\r\n" * 3000 + b"Host:")] * 300,
+        "many headers": [post(COMPLETE, **endless).replace(b"Host:", (b"a:%250d\r\n" % 0) * 120 + b"Host:")] * 1000,
     }
 
 
