@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 from typing import Annotated, Any, NoReturn, TypeVar
 
 import numpy as np
@@ -53,7 +54,7 @@ def parse_body(body: bytearray, shape: type[ShapeT], hold: Hold) -> ShapeT:
     with hold.briefly(costs.parsing_bytes(body), "its JSON"):
         hold.take(costs.parsed_bytes(body, _checked_structure(body, hold)), "its JSON")
         try:
-            value = json.loads(body.decode("utf-8-sig"), parse_constant=_refuse_constant)
+            value = json.loads(body.decode("utf-8-sig"), parse_constant=_refuse_constant, parse_float=_finite)
         except ValueError as error:
             raise RequestError(f"The request's body is not valid JSON in UTF-8: {error}") from None
         hold.give_back(costs.COPIES_IN_TRANSIT * len(body))
@@ -97,6 +98,12 @@ def _check_nesting(brackets: np.ndarray) -> None:
     depth = np.where(np.isin(brackets, list(b"[{")), np.int8(1), np.int8(-1)).cumsum(dtype=np.int32).max(initial=0)
     if depth > limits.MAX_JSON_DEPTH:
         raise RequestError(f"The request's JSON is nested {depth} deep; the limit is {limits.MAX_JSON_DEPTH}.")
+
+
+def _finite(number: str) -> float:
+    if math.isinf(value := float(number)):
+        raise ValueError(f"{number[:20]} is too large a number")
+    return value
 
 
 def _refuse_constant(name: str) -> NoReturn:

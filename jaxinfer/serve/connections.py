@@ -77,7 +77,8 @@ class Connection(H11Protocol):
     """uvicorn reads and parses before an app has any say, so a limit on what it holds has to be here."""
 
     def __init__(self, connections: Connections, **arguments: Any) -> None:
-        super().__init__(**arguments | {"app_state": {"recount": self.recount}})
+        arguments["app_state"] = {"recount": self.recount}
+        super().__init__(**arguments)
         self._all = connections
         self._held_bytes = 0
         self._head_bytes = 0
@@ -154,7 +155,8 @@ class Connection(H11Protocol):
         may_answer = self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE) and not self.transport.is_closing()
         path = None
         if self.conn.our_state is h11.SEND_RESPONSE and self.cycle:
-            path, self.scope["refused_with"] = self.scope["path"], error.status
+            path = self.scope["path"]
+            self.scope["state"]["refused_with"] = error.status
             self.headers.clear()
         self.connection_lost(ConnectionAbortedError())
         self._all.see_off(self.transport, _whole_reply(error, path) if may_answer else b"")

@@ -60,7 +60,7 @@ class RecordRequests:
             await self._app(scope, receive, watch)
         finally:
             outcome = scope.get("late_status", status) if is_complete else CLIENT_CLOSED
-            self._record(scope, scope.get("refused_with", outcome), time.monotonic() - started)
+            self._record(scope, scope["state"].get("refused_with", outcome), time.monotonic() - started)
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         path = scope["path"]

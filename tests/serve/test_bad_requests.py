@@ -80,6 +80,7 @@ def test_bad_request_gets_400_even_when_it_asks_for_a_stream(server, path, field
         (b"", 400, "not valid JSON"),
         (b'{"a": "\xff"}', 400, "UTF-8"),
         (b'{"temperature": NaN}', 400, "NaN"),
+        (b'{"temperature": 1e999}', 400, "too large a number"),
         (b"[]", 400, "JSON object"),
         (b'{"a\\\\":' + b"[" * 50_000 + b"]" * 50_000 + b"}", 400, "nested 50001 deep"),
         (b'{"a":[' + b"[]," * 300_000 + b"1]}", 400, "objects and arrays"),

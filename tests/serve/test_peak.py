@@ -149,7 +149,6 @@ def test_the_peak_is_within_the_plan_under_every_load(tmp_path):
 
     model = write_tiny_model(tmp_path / "model", max_position_embeddings=CONTEXT, vocab_size=VOCABULARY)
     flags = ["--port=0", "--enforce-eager", "--max-num-seqs=4", "--max-num-batched-tokens=64"]
-    flags += os.environ.get("XFLAGS", "").split()
     environment = os.environ | {"JAXINFER_CACHE_DIR": str(tmp_path / "cache")}
     command = [sys.executable, "-m", "jaxinfer", "serve", model, *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
