@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.options import EngineOptions
+from jaxinfer.planner import estimates
 from jaxinfer.planner.advice import Suggestion
 from jaxinfer.planner.layout import Layout
 from jaxinfer.planner.memory import DeviceUsage
@@ -32,6 +33,10 @@ def warnings_for(layout: Layout) -> Iterator[str]:
             yield f"Using {problem.backend}."
         elif layout.slow_bytes:
             yield "This install has no native CPU kernels, so offloaded weights cross to the GPU for every token."
+    if options.request_memory and problem.job:
+        yield "--request-memory changes nothing here: only a server has a pool for requests."
+    elif layout.request_bytes < (least_bytes := estimates.least_request_bytes(layout)):
+        yield f"With --request-memory below {format_bytes(least_bytes)}, a request of the full context may be refused."
     yield from prompt_cache_warnings(layout)
     if options.trust_remote_code:
         yield "--trust-remote-code changes nothing: no checkpoint's code is ever run."

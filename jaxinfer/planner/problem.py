@@ -16,8 +16,10 @@ from jaxinfer.options import EngineOptions
 from jaxinfer.planner.devices import Arrangements, arrange
 from jaxinfer.quant.encoding import FloatType
 from jaxinfer.quant.kv import CacheType
+from jaxinfer.units import MIB
 
 _OLDEST_BFLOAT16_CAPABILITY = (8, 0)
+_SMALLEST_REQUEST_MEMORY_MIB = 8
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Problem:
                 "A draft model shares the model's KV pages, which sliding-window layers do not allow. "
                 """Use --speculative-config '{"method": "ngram"}'."""
             )
+        if self.options.request_memory is not None and self.options.request_memory < _SMALLEST_REQUEST_MEMORY_MIB * MIB:
+            raise UsageError(f"--request-memory must be at least {_SMALLEST_REQUEST_MEMORY_MIB}MiB, or be left out.")
         if self.options.wants_mtp and not self.stored.holds_mtp:
             raise UsageError(
                 f"{self.stored.checkpoint.name} has no MTP head that jaxinfer can run. Use --speculative-config "

@@ -17,6 +17,7 @@ _REFUSED_SHARE = 1 / 32
 _SMALL_HOLD_BYTES = 1.5 * MIB
 _LARGE_MAY_FILL = 13 / 16
 _SMALL_MAY_FILL = 15 / 16
+_CONNECTIONS_BYTES = MIB // 2
 _MODEST_SHARE = 1 / 16
 _GARBAGE_SHARE = 1 / 16
 
@@ -54,7 +55,8 @@ class MemoryPool:
 
     @property
     def largest_hold_bytes(self) -> int:
-        return int(_LARGE_MAY_FILL * self.requests.limit_bytes)
+        """It leaves room for the request's own connection and some idle ones, or it would be told to wait for ever."""
+        return int(_LARGE_MAY_FILL * self.requests.limit_bytes) - _CONNECTIONS_BYTES
 
     def refusal(self, status: int = 429) -> HttpError:
         self.refusals += 1

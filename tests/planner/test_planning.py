@@ -206,6 +206,12 @@ def test_request_memory_is_honoured_or_refused_with_a_size_that_fits():
         planned(TINYLLAMA, machine("3090"), request_memory="999GiB").require_fit()
 
 
+def test_too_little_request_memory_is_warned_of_or_refused():
+    assert "full context may be refused" in planned(TINYLLAMA, machine("3090"), request_memory="8MiB").warnings[0]
+    with pytest.raises(UsageError, match="at least 8MiB"):
+        planned(TINYLLAMA, machine("3090"), request_memory="1MiB")
+
+
 def test_the_host_peak_does_not_grow_with_the_number_of_gpus():
     one, four = (planned("qwen3-8b", machine("4xh100"), tensor_parallel_size=n).usage.host for n in (1, 4))
     assert four.weights_bytes == 0

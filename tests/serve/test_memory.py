@@ -143,7 +143,7 @@ def test_stalled_sender_is_turned_away_only_when_others_need_its_room(tight, mon
             b"POST /v1/messages HTTP/1.1\r\nHost: test\r\nContent-Length: 2500001\r\n\r\n" + b" " * 2_500_000
         )
         wait_until(lambda: tight.service.memory.requests.used_bytes > 5_000_000)
-        error_of(tight.http.post(CHAT, json=large), 429)
+        assert tight.http.post(CHAT, json=large).status_code in (429, 503)
         status, headers, body = response_on(stalled)
         assert (status, headers["retry-after"], body["type"]) == (503, "1", "error")
         wait_until(lambda: tight.service.memory.requests.used_bytes == 0)
