@@ -93,6 +93,7 @@ def test_log_has_one_line_per_request_and_no_text_of_it(server, caplog, monkeypa
     monkeypatch.setattr(logger, "propagate", False)
     caplog.set_level(logging.INFO, logger.name)
     server.complete("private words")
+    wait_until(lambda: caplog.messages)  # A line is written after the reply has gone.
     server.http.get("/a%0Aforged?key=private")
     wait_until(lambda: len(caplog.messages) == 2)
     assert "POST /v1/completions 200" in caplog.messages[0] and "prompt=13 cached=16 output=6" in caplog.messages[0]
