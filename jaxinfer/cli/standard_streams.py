@@ -2,11 +2,11 @@
 
 import os
 import sys
-from typing import TextIO
+from typing import IO, TextIO
 
 from jaxinfer.errors import UsageError
 
-_closed: list[TextIO] = []
+_closed: list[IO[str]] = []
 
 
 def prepare_streams() -> None:

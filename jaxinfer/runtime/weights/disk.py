@@ -63,7 +63,8 @@ class PackedFile:
 
     def write(self, reader: WeightReader, slot: np.ndarray | None = None) -> None:
         """The file appears only when it is whole, and is then open. Given a `slot`, weights are put together there."""
-        partial, checksums = self.path.with_suffix(".partial"), []
+        partial = self.path.with_suffix(".partial")
+        checksums: list[int] = []
         try:
             with partial.open("wb") as file:
                 for piece, experts in zip(self._packed_pieces(reader, slot), self._expert_counts, strict=True):
@@ -180,8 +181,10 @@ def open_or_pack(files: Collection[PackedFile], folder: PackedFolder, reader: We
 
 
 def _checksum(data: np.ndarray) -> int:
-    """A CRC of each sector's sum. It notices zeroed, flipped and misplaced bytes, and is faster than a disk, as a CRC
-    of all the bytes is not."""
+    """A CRC of each sector's sum, which notices zeroed, flipped and misplaced bytes.
+
+    A CRC of all the bytes would take about as long as reading them.
+    """
     whole = len(data) - len(data) % SECTOR_BYTES
     sums = data[:whole].view(np.uint64).reshape(-1, SECTOR_BYTES // 8).sum(axis=1)
     return zlib.crc32(data[whole:].data, zlib.crc32(sums.data))
