@@ -34,7 +34,7 @@ SLOW = pytest.mark.slow
 
 def replies(model, **options):
     shapes = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 16}
-    with LLM(model, dtype="float32", **shapes, **options) as llm:
+    with LLM(model, dtype="float32", **shapes | options) as llm:
         compilations = compilation_count()
         results = llm.generate(PROMPTS, PARAMS) + llm.generate(PROMPTS[0], PARAMS[0])
         assert options.get("enforce_eager") or compilation_count() == compilations
@@ -48,7 +48,8 @@ def replies(model, **options):
         pytest.param("llama", {}, id="llama"),
         pytest.param("llama", {"tensor_parallel_size": 2}, marks=SLOW, id="llama-tp2"),
         pytest.param("llama", {"speculative_config": {"method": "ngram"}}, marks=SLOW, id="llama-ngram"),
-        pytest.param("qwen3_5_text", {}, marks=SLOW, id="hybrid"),
+        # A larger step has more rows of logits, so that several decodes are one program too.
+        pytest.param("qwen3_5_text", {"max_num_batched_tokens": 64}, marks=SLOW, id="hybrid"),
         pytest.param("qwen3_5_text", {"speculative_config": {"method": "ngram"}}, marks=SLOW, id="hybrid-ngram"),
     ],
 )
