@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from jaxinfer.engine.pools import KeyedPool
 from jaxinfer.engine.slots import REWRITTEN_TOKENS
@@ -25,6 +25,8 @@ from jaxinfer.runtime.step import PAGES_PER_MOVE, PageMove, Step
 
 if TYPE_CHECKING:
     from jaxinfer.engine.scheduler import TokenSequence
+
+S = TypeVar("S", bound="TokenSequence")
 
 STALL_SECONDS = 10.0
 """Nothing waits longer than this for one piece of work on the disk."""
@@ -128,7 +130,7 @@ class _Lane:
     """Keys that the disk lacks, with their times of use."""
 
 
-class DiskTier:
+class DiskTier(Generic[S]):
     def __init__(self, files: PromptFiles, pools: Sequence[KeyedPool], transit_pages: Sequence[range]) -> None:
         self._files = files
         self._lanes = [
@@ -136,9 +138,9 @@ class DiskTier:
         ]
         self._has_news = threading.Event()
         self._reader, self._writer = (Worker(f"jaxinfer-prompt-{job}", self._has_news) for job in ("read", "write"))
-        self._searches: dict[TokenSequence, _Search] = {}
-        self._restores: dict[TokenSequence, _Restore] = {}
-        self._readings: dict[TokenSequence, _Reading] = {}
+        self._searches: dict[S, _Search] = {}
+        self._restores: dict[S, _Restore] = {}
+        self._readings: dict[S, _Reading] = {}
         self._landed: list[_Landed] = []
         self._moves_out: list[PageMove] = []
         self._leaving: dict[PageMove, Write] = {}
@@ -174,7 +176,7 @@ class DiskTier:
         self._reader.close()
         self._writer.close()
 
-    def search(self, sequence: "TokenSequence", behind: Iterable["TokenSequence"]) -> Sequence[set[bytes]] | None:
+    def search(self, sequence: S, behind: Iterable[S]) -> Sequence[set[bytes]] | None:
         """For each pool, its keys that are on disk; None until that is known. Those behind it are asked about too."""
         nothing = [set[bytes]()] * len(self._lanes)
         if self._reader.is_stalled:
@@ -189,14 +191,14 @@ class DiskTier:
                     self._searches[each] = by_prompt[last]
         return self._searches[sequence].found
 
-    def is_restoring(self, sequence: "TokenSequence") -> bool:
+    def is_restoring(self, sequence: S) -> bool:
         return sequence in self._restores
 
     def is_reading_any(self, keys: Sequence[bytes]) -> bool:
         wanted = set(keys) if self._restores else ()
         return any(entry.key in wanted for restore in self._restores.values() for entry in restore.pages)
 
-    def admit(self, sequence: "TokenSequence") -> None:
+    def admit(self, sequence: S) -> None:
         """It restores until the pages that the pools just gave it for keys on disk are filled."""
         pages = {
             Entry(index, key): page for index, lane in enumerate(self._lanes) for key, page in lane.pool.take_unfilled()
@@ -209,7 +211,7 @@ class DiskTier:
             self._searches.pop(sequence, None)
         self._readings[sequence] = _Reading(time.time_ns(), sequence.published_pages, search.met_damage)
 
-    def release(self, sequence: "TokenSequence", *, has_ended: bool) -> None:
+    def release(self, sequence: S, *, has_ended: bool) -> None:
         """A reply is written once it has ended, so that no decode waits for a copy of its own page."""
         reading = self._readings.pop(sequence, None)
         if restore := self._restores.pop(sequence, None):
@@ -222,10 +224,10 @@ class DiskTier:
             for index, lane in enumerate(self._lanes):
                 self._offer(index, lane.pool.worth_storing(keys, next_turn, sequence.slots, has_ended=True), now_ns)
 
-    def forget(self, sequence: "TokenSequence") -> None:
+    def forget(self, sequence: S) -> None:
         self._searches.pop(sequence, None)
 
-    def begin_step(self) -> list["TokenSequence"]:
+    def begin_step(self) -> list[S]:
         """Gives the sequences whose pages cannot be read. Every page with a key must be filled by a step under way."""
         self._has_news.clear()
         self._reader.collect()
@@ -283,7 +285,7 @@ class DiskTier:
     def _has_copies(self) -> bool:
         return bool(self._landed) or any(lane.unwritten and lane.free_out for lane in self._lanes)
 
-    def _offer_prompt(self, sequence: "TokenSequence", reading: _Reading) -> None:
+    def _offer_prompt(self, sequence: S, reading: _Reading) -> None:
         if sequence.published_pages == reading.offered_pages:
             return
         keys = sequence.page_keys(sequence.published_pages * PAGE_TOKENS)

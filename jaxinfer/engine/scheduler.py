@@ -6,6 +6,8 @@ snapshot of recurrent state can be shared only from the step after the one that 
 
 A token that the last step is still drawing may count as known: it is *pending*. Whatever is computed from it is
 published only once it has arrived, since a key is a hash of tokens.
+
+A sequence whose prefix is on disk is admitted like any other, and sits out steps while it is *restoring*.
 """
 
 from array import array
@@ -110,7 +112,7 @@ class Scheduler(Generic[S]):
         max_num_seqs: int,
         token_budget: int,
         pipeline_depth: int = 1,
-        disk: DiskTier | None = None,
+        disk: DiskTier[S] | None = None,
     ) -> None:
         self.pools, self.slot_pool = pools, slot_pool
         self._all_pools: list[PagePool | SlotPool] = [*pools, slot_pool] if slot_pool else list(pools)

@@ -80,7 +80,9 @@ class StepLoop:
         if len(pools) < len(sizes):
             slot_pool = SlotPool(*sizes[-1][1:], keeps_snapshots=sizes[-1][1] > layout.max_num_seqs)
         self._disk = (
-            DiskTier(prompt_files, [*pools, slot_pool] if slot_pool else pools, transit) if prompt_files else None
+            DiskTier[Choice](prompt_files, [*pools, slot_pool] if slot_pool else pools, transit)
+            if prompt_files
+            else None
         )
         self._is_mid_turn = False
         self._runs_ahead = runner.runs_ahead
@@ -159,7 +161,7 @@ class StepLoop:
             self._speculator.close()
         self._runner.close()
 
-    def _finish_writing(self, disk: DiskTier) -> None:
+    def _finish_writing(self, disk: DiskTier[Choice]) -> None:
         for request_id in self._requests:
             self.abort(request_id)
         disk.begin_closing()

@@ -14,7 +14,7 @@ import time
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from io import BufferedReader
+from io import BufferedIOBase, BufferedReader, FileIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -82,7 +82,7 @@ class PromptFiles:
         """A damaged file is deleted. After a failure, the swap page holds nothing of use."""
         path, pieces = self._path(entry), self._pieces(entry, swap_page)
         try:
-            with open(path, "rb", buffering=MIB, opener=_open_private) as file:
+            with BufferedReader(FileIO(path, opener=_open_private), MIB) as file:
                 if _read_checked(file, self._name(entry), pieces):
                     self.read_bytes += self._file_bytes(entry)
                     return True
@@ -118,14 +118,17 @@ class PromptFiles:
     def _writing(self) -> Iterator[int | None]:
         """Gives the open file of the count, or None if nothing can be written now. An error ends writing for good."""
         with ExitStack() as held:
+            count = None
             try:
                 count = self._lock(held) if self.is_writable else None
             except Timeout:
-                count = None
+                pass
             except OSError as error:
-                count = self._stop_writing(error)
+                self._stop_writing(error)
             try:
                 yield count
+            except FileNotFoundError:
+                pass  # The folder was deleted meanwhile, and the next write makes it again.
             except OSError as error:
                 self._stop_writing(error)
 
@@ -231,7 +234,7 @@ def _open_private(path: str | Path, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
 
 
-def _read_checked(file: BufferedReader, name: str, pieces: Sequence[memoryview]) -> bool:
+def _read_checked(file: BufferedIOBase, name: str, pieces: Sequence[memoryview]) -> bool:
     return (
         file.read(len(name)) == name.encode()
         and all(file.readinto(piece) == len(piece) for piece in pieces)

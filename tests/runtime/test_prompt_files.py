@@ -146,6 +146,15 @@ def test_writing_goes_on_within_the_size_after_the_folder_or_its_count_is_lost(f
     assert process.kept(8) == [5, 6, 7]
 
 
+def test_writing_goes_on_after_the_folder_is_deleted_in_mid_write(folder, monkeypatch):
+    process = Process(folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(prompt_files, "_checksum", lambda pieces: shutil.rmtree(folder) or b"")
+        process.write(0)
+    process.write(1)
+    assert process.kept(2) == [1]
+
+
 @pytest.mark.parametrize("was_there", [False, True])
 def test_everything_is_private_whatever_the_umask(folder, was_there):
     earlier = os.umask(0)
