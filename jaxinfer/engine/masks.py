@@ -2,6 +2,7 @@
 
 import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -55,8 +56,8 @@ class MaskMaker:
             thread.join()
 
     def _work(self, lane: "queue.SimpleQueue[Choice | None]", is_slow: bool) -> None:
-        if is_slow:
-            os.nice(_SLOW_LANE_NICENESS)  # On Linux, this is the thread's own.
+        if is_slow and sys.platform == "linux":  # Elsewhere, niceness is the whole process's.
+            os.nice(_SLOW_LANE_NICENESS)
         while choice := lane.get():
             try:
                 if self._lanes and not choice.finish_reason:
