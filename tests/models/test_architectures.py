@@ -1,6 +1,8 @@
 import json
 import re
 import shutil
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +10,15 @@ import pytest
 
 import jaxinfer
 from jaxinfer import LLM, SamplingParams
+from jaxinfer.formats import transforms
+from jaxinfer.formats.transforms import quantized
 from jaxinfer.models.architectures import ARCHITECTURES as SUPPORTED
 from jaxinfer.models.checkpoints import describe_model, open_checkpoint
 from jaxinfer.options import EngineOptions
 from jaxinfer.planner.api import prepare
+from jaxinfer.quant.decode import dequantize
+from jaxinfer.quant.encoding import Encoding
+from jaxinfer.quant.pack import pack_dense
 from jaxinfer.runtime.stages import cut_into_stages
 from tests.scoring import ARCHITECTURES, TOKENS, assert_matches_transformers, expected, running, score
 
@@ -85,16 +92,34 @@ def test_a_context_beyond_the_models_own_scales_rope(name, as_if, tmp_path):
     assert_matches_transformers(with_config(tmp_path, name, max_position_embeddings=24), case | case["variants"][as_if])
 
 
+def rounded_but_dense(checkpoint, quantization):
+    """The quantized weights' values, in float32."""
+
+    def read_rows(tensor, start, stop):
+        return pack_dense(np.asarray(dequantize(tensor.read_rows(start, stop)), np.float32))
+
+    rounded = {
+        name: replace(tensor, encoding=Encoding("dense", "float32"), read_rows=partial(read_rows, tensor))
+        for name, tensor in quantized(checkpoint, quantization).tensors.items()
+        if tensor.encoding != checkpoint.tensors[name].encoding
+    }
+    return replace(checkpoint, tensors={**checkpoint.tensors, **rounded})
+
+
 @pytest.mark.parametrize("name", slow_but(NAMES, "llama"))
-def test_int4_agrees_on_every_back_end(name):
+def test_int4_agrees_on_every_back_end(name, monkeypatch):
     def scores(kernels):
         with running(ARCHITECTURES / name, quantization="int4", kernels=kernels) as runner:
             return score(runner, expected(name)["ids"])
 
     reference = scores("reference")
-    assert 0.01 < np.abs(reference - expected(name)["logprobs"]).mean() < 1
+    error = np.abs(reference - expected(name)["logprobs"]).mean()
+    # Random gates and decays compound an error along the sequence, so only the last check says much of such a model.
+    assert error > 0.01 and (error < 1 or any(pool.per_sequence for pool in describe(ARCHITECTURES / name).pools))
     for kernels in ("native", "pallas") if jaxinfer.native.library.is_available() else ("pallas",):
         np.testing.assert_allclose(scores(kernels), reference, rtol=0, atol=0.01)
+    monkeypatch.setattr(transforms, "quantized", rounded_but_dense)
+    np.testing.assert_allclose(scores("reference"), reference, rtol=0, atol=0.01)
 
 
 def test_no_model_file_names_a_quantization_scheme_a_device_or_a_kernel():
