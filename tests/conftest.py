@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import seeded
+
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "16")
 # Compiled programs are kept between runs, away from the user's own cache.
@@ -16,6 +18,11 @@ os.environ.setdefault("JAXINFER_CACHE_DIR", str(Path(__file__).parents[1] / ".py
 if ON_CARD := "cuda" in os.environ["JAX_PLATFORMS"]:
     # Tests share the card with each other's models, and with the processes that they start.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        seeded.write_all()
 
 
 def pytest_sessionstart():

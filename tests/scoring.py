@@ -4,7 +4,6 @@ import json
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 
@@ -13,8 +12,8 @@ from jaxinfer.planner.api import plan_with
 from jaxinfer.quant.encoding import PAGE_TOKENS
 from jaxinfer.runtime.loading import load
 from jaxinfer.runtime.step import Chunk, Readout, Step
+from tests.seeded import ARCHITECTURES
 
-ARCHITECTURES = Path(__file__).parent / "data" / "architectures"
 TOKENS = 72
 
 

@@ -1,9 +1,11 @@
 """Writes the tiny checkpoints beside this file, and what float32 transformers makes of them.
 
-Run with torch 2.13 and transformers 5.27. Each case's config is given as transformers 4 spelled it, and kept as
-`config-v4.json`; `config.json` is how transformers 5 saves the same model. `variants` are other configs for the same
-weights. In `expected.json`, `logprobs[i]` scores `ids[i + 1]`, and `mtp_logprobs[i]` scores `ids[i + 2]`.
-Arguments name the cases to write; with none, all are written.
+Their weights are stored; newer families draw theirs from a seed, through `oracle.py`.
+Run it as a module, with torch 2.13 and transformers 5.27. Arguments name the cases to write; with none, all are.
+
+Each case's config is given as transformers 4 spelled it, and kept as `config-v4.json`; `config.json` is how
+transformers 5 saves the same model. `variants` are other configs for the same weights. In `expected.json`,
+`logprobs[i]` scores `ids[i + 1]`, and `mtp_logprobs[i]` scores `ids[i + 2]`.
 """
 
 import copy
@@ -12,10 +14,11 @@ import shutil
 import sys
 from pathlib import Path
 
-import qwen_mtp
 import safetensors.torch
 import torch
 import transformers
+
+from tests.data.architectures import qwen_mtp
 
 HERE = Path(__file__).parent
 TOKENS = 72
@@ -250,9 +253,11 @@ def randomise(model):
 
 @torch.no_grad()
 def score(folder, fields, ids):
-    model = auto_class(fields).from_pretrained(
-        folder, config=to_config(fields), dtype=torch.float32, attn_implementation="eager", use_kernels=False
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "use_kernels": False}
+    model, loading = auto_class(fields).from_pretrained(
+        folder, config=to_config(fields), output_loading_info=True, **options
     )
+    assert not loading["missing_keys"], "These would keep their initial values."
     output = model(torch.tensor([ids]), output_hidden_states=True)
     table = output.logits[0].log_softmax(-1)
     return {
@@ -261,7 +266,7 @@ def score(folder, fields, ids):
     }
 
 
-for name in sys.argv[1:] or CASES:
+def write(name):
     case = CASES[name]
     torch.manual_seed(1)
     folder = HERE / name
@@ -281,3 +286,8 @@ for name in sys.argv[1:] or CASES:
     }
     expected = {"ids": ids, **score(folder, fields, ids), **mtp, "variants": variants}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+if __name__ == "__main__":
+    for case_name in sys.argv[1:] or CASES:
+        write(case_name)
