@@ -56,8 +56,16 @@ def read_activation(config: ModelConfig, field: str = "hidden_act") -> str:
     return config.fields.choice(field, ACTIVATIONS, "silu")
 
 
-def gated_mlp(config: ModelConfig, scope: str, *, bias: bool = False, activation_field: str = "hidden_act") -> GatedMLP:
-    hidden, inner = Axis("hidden", config.hidden_size), Axis("inner", config.fields.count("intermediate_size"))
+def gated_mlp(
+    config: ModelConfig,
+    scope: str,
+    *,
+    bias: bool = False,
+    activation_field: str = "hidden_act",
+    inner_size: int | None = None,
+) -> GatedMLP:
+    hidden = Axis("hidden", config.hidden_size)
+    inner = Axis("inner", inner_size or config.fields.count("intermediate_size"))
     gate_up = [matrix(f"{scope}.{name}_proj", inner, hidden) for name in ("gate", "up")]
     down = matrix(f"{scope}.down_proj", hidden, inner)
     return GatedMLP(gate_up, down, read_activation(config, activation_field), bias=bias)

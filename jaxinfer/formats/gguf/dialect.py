@@ -38,6 +38,13 @@ NAMES = {
     "blk.{}.ffn_up.{}": "model.layers.{}.mlp.experts.{}.up_proj",
     "blk.{}.ffn_down.{}": "model.layers.{}.mlp.experts.{}.down_proj",
 }
+MTP_NAMES = {
+    "eh_proj": "mtp.fc",
+    "enorm": "mtp.pre_fc_norm_embedding",
+    "hnorm": "mtp.pre_fc_norm_hidden",
+    "shared_head_norm": "mtp.norm",
+}
+"""What an MTP head has beside its layer, under `nextn`."""
 
 Restored = Mapping[str, FileTensor | StoredTensor]
 
@@ -67,6 +74,16 @@ class GgufDialect:
     """Undoes the converter's changes to one tensor. It may give none or several, which `names` then renames."""
     other_names: tuple[str, ...] = ()
     """Further values of `general.architecture` that are spelled alike."""
+
+
+def with_mtp_names(names: Mapping[str, str]) -> dict[str, str]:
+    """For a `restore` that renames the blocks which follow the model's last layer, from `blk.N` to `mtp.0` and on."""
+    in_a_layer = {
+        "mtp" + name.removeprefix("blk"): "mtp" + ours.removeprefix("model")
+        for name, ours in names.items()
+        if name.startswith("blk.")
+    }
+    return {**names, **in_a_layer} | {"mtp.{}.nextn." + name: ours for name, ours in MTP_NAMES.items()}
 
 
 def find_dialect(metadata: Metadata, dialects: Mapping[str, GgufDialect]) -> GgufDialect:
@@ -146,6 +163,21 @@ def split_qkv(name: str, tensor: FileTensor, config: Config, *, paired_rotary_ro
             piece = piece.reordered(partial(_paired_rows, head_size))
         pieces[prefix + letter + parameter] = piece
     return pieces
+
+
+def split_gate_up(name: str, tensor: FileTensor) -> Restored:
+    """A file may hold each expert's gate and up projections in one stack. Any other tensor stays as it is."""
+    scope, is_fused, ending = name.partition(".ffn_gate_up_exps")
+    if not is_fused:
+        return {name: tensor}
+    if len(tensor.shape) != 3 or tensor.shape[0] > MAX_EXPERTS or tensor.shape[1] % 2:
+        raise damaged(tensor.file, f"the stack of experts {name} cannot have the shape {tensor.shape}")
+    outputs = tensor.shape[1] // 2
+    return {
+        f"{scope}.ffn_{part}.{expert}{ending}": both.narrowed(half * outputs, outputs)
+        for expert, both in enumerate(tensor.unstacked())
+        for half, part in enumerate(("gate", "up"))
+    }
 
 
 def _paired_rows(head_size: int, rows: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxinfer.errors import CheckpointError
 from jaxinfer.formats.checkpoint import StoredTensor
 from jaxinfer.formats.gguf.config import Config, expert_config, rope_config, unrotated_config
-from jaxinfer.formats.gguf.dialect import NAMES, GgufDialect, Restored
+from jaxinfer.formats.gguf.dialect import NAMES, GgufDialect, Restored, split_gate_up, with_mtp_names
 from jaxinfer.formats.gguf.metadata import Metadata
 from jaxinfer.formats.gguf.tensors import FileTensor, Tensors
 from jaxinfer.formats.reordering import reorder_inputs, take_outputs
@@ -34,19 +34,8 @@ _IN_A_LAYER = {
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     **{f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")},
 }
-_IN_THE_MTP_HEAD = {
-    "eh_proj": "fc",
-    "enorm": "pre_fc_norm_embedding",
-    "hnorm": "pre_fc_norm_hidden",
-    "shared_head_norm": "norm",
-}
 _MODEL_NAMES = NAMES | {"blk.{}." + name: "model.layers.{}." + ours for name, ours in _IN_A_LAYER.items()}
-# `_restore` renames the blocks that follow the model's last layer, from `blk.N` to `mtp.0` and on.
-GGUF_NAMES = (
-    _MODEL_NAMES
-    | {"mtp" + name[3:]: "mtp" + ours[5:] for name, ours in _MODEL_NAMES.items() if name.startswith("blk.")}
-    | {"mtp.{}.nextn." + name: "mtp." + ours for name, ours in _IN_THE_MTP_HEAD.items()}
-)
+GGUF_NAMES = with_mtp_names(_MODEL_NAMES)
 SAFETENSORS_NAMES = SafetensorsNames(RENAMES | {r"^model\.mtp\.": "mtp."})
 
 _BLOCK_TENSOR = re.compile(r"blk\.(\d{1,9})\.(.+?)(\.weight|\.bias|)")
@@ -114,9 +103,8 @@ def _restore(name: str, tensor: FileTensor, config: Config) -> Restored:
     index, module, ending, layers = int(match[1]), match[2], match[3], config["num_hidden_layers"]
     scope = f"blk.{index}" if index < layers else f"mtp.{index - layers}"
     is_linear = index < layers and config["layer_types"][index] == "linear_attention"
-    if module == "ffn_gate_up_exps" and len(tensor.shape) == 3:
-        halves = ((expert, half) for expert, both in enumerate(tensor.unstacked()) for half in _halves(name, both))
-        return {f"{scope}.ffn_{part}.{expert}{ending}": piece for expert, (part, piece) in halves}
+    if module == "ffn_gate_up_exps":
+        return split_gate_up(f"{scope}.{module}{ending}", tensor)
     if module in ("ssm_in", "ssm_ba"):
         parts = ("attn_qkv", "attn_gate") if module == "ssm_in" else ("ssm_beta", "ssm_alpha")
         pieces = _split_by_key_head(name, tensor.stored(), config, is_qkvz=module == "ssm_in")
@@ -136,10 +124,6 @@ def _fused_parts(module: str, is_linear: bool, config: Config) -> dict[str, int]
         queries, keys = (config["head_dim"] * config[field] for field in ("num_attention_heads", "num_key_value_heads"))
         return {"attn_q": 2 * queries, "attn_k": keys, "attn_v": keys}
     return {}
-
-
-def _halves(name: str, tensor: FileTensor) -> list[tuple[str, FileTensor]]:
-    return list(_narrowed(name, tensor, dict.fromkeys(("gate", "up"), tensor.shape[0] // 2)).items())
 
 
 def _narrowed(name: str, tensor: FileTensor, outputs: Mapping[str, int]) -> dict[str, FileTensor]:
