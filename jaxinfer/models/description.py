@@ -90,8 +90,10 @@ class ModelDescription:
     def arrays(self, weight: Weight, devices: int) -> Any:
         """What a placeholder becomes once it is loaded, with a `Sharded` for each array."""
         if not isinstance(weight, Matrix):
-            spec = ArraySpec((divide(weight.axis, devices).width * weight.per_entry,), np.dtype(np.float32))
-            return Sharded(spec, 0 if weight.axis.name in SHARDED_AXES else None)
+            spec = ArraySpec(
+                (*weight.stack, divide(weight.axis, devices).width * weight.per_entry), np.dtype(np.float32)
+            )
+            return Sharded(spec, len(weight.stack) if weight.axis.name in SHARDED_AXES else None)
         shards = self.shards(weight, devices)
         arrays = {
             name: Sharded(spec, sharded_dimension(name, shards.split)) for name, spec in shards.array_specs.items()
@@ -120,7 +122,7 @@ class ModelDescription:
 
         def active_bytes(weight: Weight) -> int:
             if not isinstance(weight, Matrix):
-                return sum(sizes[weight])
+                return sum(sizes[weight]) // (weight.experts or 1)
             choices = matrices[weight].outputs.width if module.kind == "embedding" else len(weight.sources)
             return sum(sizes[weight]) * weight.chosen // choices
 

@@ -25,18 +25,25 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
 }
 
+Gating = Callable[[Array, Array], Array]
+"""Joins an MLP's gate and up projections, in float32. As a frozen dataclass, it lets equal layers stay equal."""
+
 
 class GatedMLP(nnx.Module):
+    """`activation` names a function of the gate that multiplies the up projection, or else joins the two itself."""
+
     kind: PartKind = "mlp"
 
-    def __init__(self, gate_up: Sequence[Matrix], down: Matrix, activation: str, *, bias: bool = False) -> None:
+    def __init__(
+        self, gate_up: Sequence[Matrix], down: Matrix, activation: str | Gating, *, bias: bool = False
+    ) -> None:
         self.gate_up = Expand(gate_up, bias=bias)
         self.down = Contract(down, bias=bias)
         self.activation = activation
 
     def __call__(self, x: Float[Array, "rows hidden"], rows: Rows) -> Float[Array, "tokens hidden"]:
-        gate, up = self.gate_up(x, rows)
-        gated = ACTIVATIONS[self.activation](gate.astype(jnp.float32)) * up
+        gate, up = (y.astype(jnp.float32) for y in self.gate_up(x, rows))
+        gated = self.activation(gate, up) if callable(self.activation) else ACTIVATIONS[self.activation](gate) * up
         return self.down(gated.astype(x.dtype), rows)
 
 
@@ -87,8 +94,9 @@ class SharedExpert(GatedMLP):
 class Router(nnx.Module):
     """Gives each token the experts with the highest softmax scores, and those scores as their shares."""
 
-    def __init__(self, config: ModelConfig, scope: str, experts: int, *, renormalize: bool) -> None:
-        self.projection = Expand([matrix(scope, Axis("whole", experts), Axis("hidden", config.hidden_size), "router")])
+    def __init__(self, config: ModelConfig, scope: str, experts: int, *, renormalize: bool, bias: bool = False) -> None:
+        weight = matrix(scope, Axis("whole", experts), Axis("hidden", config.hidden_size), "router")
+        self.projection = Expand([weight], bias=bias)
         self.experts, self.renormalize = experts, renormalize
         self.chosen = config.fields.count("num_experts_per_tok", most=experts)
 
@@ -153,6 +161,8 @@ class Experts(nnx.Module):
         *,
         gated: bool = True,
         activation_field: str = "hidden_act",
+        gating: Gating | None = None,
+        bias: bool = False,
         latent: tuple[Matrix, Matrix] | None = None,
     ) -> None:
         hidden, inner = latent[0].outputs if latent else Axis("hidden", config.hidden_size), Axis("inner", inner_size)
@@ -164,8 +174,11 @@ class Experts(nnx.Module):
         self.router = router
         self.latent = nnx.List([Expand([weight]) for weight in latent or ()])
         gate, up, down = stack("gate", inner, hidden), stack("up", inner, hidden), stack("down", hidden, inner)
-        activation = read_activation(config, activation_field)
-        self.mlps = GatedMLP([gate, up], down, activation) if gated else UngatedMLP(up, down, activation)
+        self.mlps = (
+            GatedMLP([gate, up], down, gating or read_activation(config, activation_field), bias=bias)
+            if gated
+            else UngatedMLP(up, down, read_activation(config, activation_field), bias=bias)
+        )
 
     def route(self, x: Float[Array, "tokens hidden"], live_rows: Int[Array, ""] | None) -> Routing:
         shares, picks = self.router(x, live_rows)

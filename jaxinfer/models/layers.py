@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 
 from jaxinfer.models.sharding import split_of
 from jaxinfer.models.weights import Axis, Matrix, Vector, bias_of
-from jaxinfer.ops.sharded import Ops, Rows
+from jaxinfer.ops.routing import experts_of_rows
+from jaxinfer.ops.sharded import Ops, Routing, Rows
 
 
 def parameter(placeholders: Any) -> "nnx.Param[Any]":
@@ -42,6 +43,9 @@ class Expand(UsesOps):
     def __call__(self, x: Float[Array, "rows hidden"], rows: Rows, out_dtype: DTypeLike | None = None) -> list[Array]:
         results = self.ops.expand(x, self.weights.get_value(), self.split, out_dtype or x.dtype, rows)
         if biases := self.biases.get_value():
+            if isinstance(rows, Routing):
+                experts = experts_of_rows(rows.rows_per_expert, jnp.arange(len(x)))
+                biases = [bias[experts] for bias in biases]
             return [(y + bias).astype(y.dtype) for y, bias in zip(results, biases, strict=True)]
         return results
 
@@ -57,6 +61,9 @@ class Contract(UsesOps):
     def __call__(self, x: Float[Array, "rows inputs"], rows: Rows) -> Float[Array, "tokens hidden"]:
         y = self.ops.contract(x, self.weight.get_value(), rows)[:, : self.outputs]
         bias = self.bias.get_value()
+        if bias is not None and isinstance(rows, Routing):
+            picks = experts_of_rows(rows.rows_per_expert, rows.rows)
+            bias = sum(bias[pick] * shares[:, None] for pick, shares in zip(picks.T, rows.shares.T, strict=True))
         return y if bias is None else (y + bias).astype(y.dtype)
 
 

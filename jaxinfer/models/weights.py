@@ -53,7 +53,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Vector:
-    """A norm's scale, a bias or another small tensor. It loads flat, in float32."""
+    """A norm's scale, a bias or another small tensor. It loads flat, in float32, or with a row for each expert."""
 
     source: str
     axis: Axis
@@ -63,10 +63,16 @@ class Vector:
     """Where the axis starts along the first dimension of a fused tensor, whose whole shape is `stored_shape`."""
     per_entry: int = 1
     """How many neighbouring values belong to each entry of the axis."""
+    experts: int | None = None
+    """Set where one tensor holds such a vector for each of this many experts."""
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        return () if self.experts is None else (self.experts,)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {self.source: self.stored_shape or (self.axis.size,)}
+        return {self.source: self.stored_shape or (*self.stack, self.axis.size)}
 
 
 Weight = Matrix | Vector
@@ -86,6 +92,11 @@ def fused_matrices(scope: str, outputs: list[Axis], inputs: Axis) -> list[Matrix
 
 
 def bias_of(weight: Matrix) -> Vector:
-    fused_shape = (weight.source_rows,) if weight.source_rows else None
+    """The biases of `experts.N.up_proj.weight` are the rows of one tensor, `experts.up_proj.bias`."""
     name = weight.sources[0].removesuffix("weight") + "bias"
+    if weight.stacked:
+        return Vector(
+            name.replace(".experts.0.", ".experts."), weight.outputs, role="bias", experts=len(weight.sources)
+        )
+    fused_shape = (weight.source_rows,) if weight.source_rows else None
     return Vector(name, weight.outputs, fused_shape, "bias", weight.first_row)

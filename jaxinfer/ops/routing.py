@@ -17,6 +17,11 @@ def sort_picks(picks: Int[Array, " rows"], experts: int) -> tuple[Int[Array, " r
     return jnp.sum(keys < keys[:, None], axis=1), jnp.sum(picks == jnp.arange(experts)[:, None], axis=1)
 
 
+def experts_of_rows(rows_per_expert: Int[Array, " experts"], places: Int[Array, "..."]) -> Int[Array, "..."]:
+    """The expert whose rows include each place. Padding counts as the last expert's."""
+    return jnp.sum(places[..., None] >= jnp.cumsum(rows_per_expert)[:-1], axis=-1)
+
+
 def tokens_of_rows(places: Int[Array, "tokens chosen"]) -> Int[Array, " rows"]:
     """The token in each place."""
     tokens = jnp.arange(len(places))[:, None]

@@ -122,12 +122,13 @@ class WeightReader:
         return {share: host_memory.zeros(array.piece) for share in self._shares}
 
     def _read_vector(self, weight: Vector, pieces: Pieces) -> None:
-        values = self._description.checkpoint.tensors[weight.source].read_values().reshape(-1, weight.per_entry)
-        division = divide(weight.axis, self._devices)
+        values = self._description.checkpoint.tensors[weight.source].read_values()
+        entries = values.reshape(*weight.stack, -1, weight.per_entry)[..., weight.first :, :]
         for share, piece in pieces.items():
-            held = division.ranges[share]
-            piece[: len(held) * weight.per_entry] = values[weight.first :][held.start : held.stop].reshape(-1)
-        self._advance(division.width * weight.per_entry * 4)
+            held = divide(weight.axis, self._devices).ranges[share]
+            own = entries[..., held.start : held.stop, :].reshape(*weight.stack, len(held) * weight.per_entry)
+            piece[..., : own.shape[-1]] = own
+        self._advance(piece.nbytes)
 
     def _read_matrix(self, weight: Matrix, arrays: list[Pieces]) -> None:
         shards = self._description.shards(weight, self._devices)
