@@ -54,49 +54,66 @@ class AttentionBlock(Block):
     """Adds to the residual what `attention` makes of its norm. That may be any block over a plain array."""
 
     def __init__(
-        self, norm: Norm, attention: Block, *, output_norm: Norm | None = None, parallel: bool = False
+        self,
+        norm: Norm | None,
+        attention: Block,
+        *,
+        output_norm: Norm | None = None,
+        scale: float = 1.0,
+        parallel: bool = False,
     ) -> None:
         self.norm, self.attention, self.output_norm, self.parallel = norm, attention, output_norm, parallel
-        self.state, self.ropes = attention.state, attention.ropes
+        self.state, self.ropes, self.scale = attention.state, attention.ropes, scale
 
     def __call__(self, hidden: Hidden, state: Any, batch: Batch) -> tuple[Hidden, Any]:
-        normed = self.norm(hidden.residual)
+        normed = hidden.residual if self.norm is None else self.norm(hidden.residual)
         update, state = self.attention(normed, state, batch)
         if self.output_norm is not None:
             update = self.output_norm(update)
-        return Hidden(hidden.residual + update, normed if self.parallel else None), state
+        return Hidden(_added(hidden.residual, update, self.scale), normed if self.parallel else None), state
 
     def needs(self, devices: int) -> tuple[Need, ...]:
         return self.attention.needs(devices)
 
 
 class FeedForwardBlock(Block):
-    """With no norm of its own, it is the second half of a parallel block.
+    """With no norm of its own, it takes the input of a parallel block's first half, or else the residual as it is.
 
     A shared expert is a `parallel` first half, so that it can stay on a device that the routed experts have left.
     """
 
     def __init__(
-        self, norm: Norm | None, feed_forward: FeedForward, *, output_norm: Norm | None = None, parallel: bool = False
+        self,
+        norm: Norm | None,
+        feed_forward: FeedForward,
+        *,
+        output_norm: Norm | None = None,
+        scale: float = 1.0,
+        parallel: bool = False,
     ) -> None:
         self.norm, self.feed_forward, self.output_norm, self.parallel = norm, feed_forward, output_norm, parallel
-        self.kind = feed_forward.kind
+        self.kind, self.scale = feed_forward.kind, scale
 
     def __call__(self, hidden: Hidden, state: None, batch: Batch) -> tuple[Hidden, None]:
         normed = self._input(hidden)
         update = self.feed_forward(normed, batch.live_rows)
         if self.output_norm is not None:
             update = self.output_norm(update)
-        return Hidden(hidden.residual + update, normed if self.parallel else None), None
+        return Hidden(_added(hidden.residual, update, self.scale), normed if self.parallel else None), None
 
     def rows_per_expert(self, hidden: Hidden, batch: Batch) -> Int[Array, " experts"]:
         assert isinstance(self.feed_forward, Experts)
         return self.feed_forward.route(self._input(hidden), batch.live_rows).rows_per_expert
 
     def _input(self, hidden: Hidden) -> Float[Array, "tokens hidden"]:
-        normed = hidden.normed if self.norm is None else self.norm(hidden.residual)
-        assert normed is not None
-        return normed
+        if self.norm is not None:
+            return self.norm(hidden.residual)
+        return hidden.residual if hidden.normed is None else hidden.normed
+
+
+def _added(residual: Array, update: Array, scale: float) -> Array:
+    """The scale is applied in float32, since 16 bits would round it the same way in every layer."""
+    return residual + update if scale == 1 else (residual + update.astype(jnp.float32) * scale).astype(residual.dtype)
 
 
 class Head(UsesOps):

@@ -26,20 +26,24 @@ def pre_norm_decoder(
     config: ModelConfig,
     attention: Callable[[str, int], Block],
     feed_forward: Callable[[str, int], FeedForward],
+    *,
+    embedding_scale: float = 1.0,
+    update_scale: float = 1.0,
+    logit_scale: float = 1.0,
 ) -> Decoder:
     """Each half of a layer is made from its scope and the layer's index."""
 
     def layer(index: int) -> list[Block]:
         scope = f"model.layers.{index}"
+        first, second = (rms_norm(config, f"{scope}.{name}_layernorm") for name in ("input", "post_attention"))
         return [
-            AttentionBlock(rms_norm(config, f"{scope}.input_layernorm"), attention(f"{scope}.self_attn", index)),
-            FeedForwardBlock(
-                rms_norm(config, f"{scope}.post_attention_layernorm"), feed_forward(f"{scope}.mlp", index)
-            ),
+            AttentionBlock(first, attention(f"{scope}.self_attn", index), scale=update_scale),
+            FeedForwardBlock(second, feed_forward(f"{scope}.mlp", index), scale=update_scale),
         ]
 
     layers = [layer(index) for index in range(config.layer_count)]
-    return Decoder(Embedding(config), layers, Head(config, rms_norm(config, "model.norm")))
+    head = Head(config, rms_norm(config, "model.norm"), scale=logit_scale)
+    return Decoder(Embedding(config, scale=embedding_scale), layers, head)
 
 
 def build(config: ModelConfig) -> Decoder:
