@@ -182,9 +182,12 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _read_text(path: Path) -> str:
     try:
-        return _read_bytes(path).decode("utf-8-sig")
+        text = _read_bytes(path).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise _not_utf8(path) from None
+    if "\0" in text:
+        raise CheckpointError(f"{path} is not UTF-8 text: it holds zero bytes, as UTF-16 does. Save it as UTF-8.")
+    return text
 
 
 def _not_utf8(path: Path) -> CheckpointError:

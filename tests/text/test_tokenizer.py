@@ -119,6 +119,13 @@ def test_a_file_that_is_not_utf8_is_refused_with_the_fix(folder, name, encoding)
         read_tokenizer(folder)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_a_template_in_utf16_with_no_byte_order_mark_is_refused_with_the_cause(folder, encoding):
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}", encoding=encoding)
+    with pytest.raises(CheckpointError, match="as UTF-16 does"):
+        read_tokenizer(folder)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_settings_saved_on_windows_are_read(folder, encoding):
     configure(folder, chat_template="é")
