@@ -69,12 +69,12 @@ class Thought:
 
     def _decide(self, text: str) -> str:
         """Gives what follows the opener."""
-        start, opener = (self._start + text).lstrip(), self._rules.opener
+        start, opener, closer = (self._start + text).lstrip(), self._rules.opener, self._rules.closer
         self._space_characters += len(self._start) + len(text) - len(start)
         self._start = start
-        if start.startswith(opener):
+        if start.startswith((opener, closer)):  # Some models say that they will not think with the closer alone.
             self.stage = "open"
-        elif not opener.startswith(start):
+        elif not (opener.startswith(start) or closer.startswith(start)):
             self.stage = "answer"
         return start.removeprefix(opener)
 

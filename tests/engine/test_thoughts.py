@@ -44,6 +44,7 @@ def text_after_stops(tokenizer, written, stop, *, is_open=False):
         ("<think>a END b</think>c END d", "END", "<think>a END b</think>c "),
         ("\n<think>a\nb</think>\n\nb\nc", "\n", "\n<think>a\nb</think>\n\nb"),
         ("<think>a</think>END b", "END", "<think>a</think>"),
+        ("</think>\n\nb\nc", "\n", "</think>\n\nb"),
         ("<think>a END", "END", "<think>a END"),
         ("<think>a</think>b<c", "<", "<think>a</think>b"),
         ("<think>a</think>b", "</think>", "<think>a"),
