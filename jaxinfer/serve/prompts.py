@@ -1,12 +1,13 @@
 """Renders and tokenizes a request's prompts, each step within memory that it has first taken from the pool."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxinfer.errors import PromptTooLongError
 from jaxinfer.serve import costs
 from jaxinfer.serve.memory import Hold, TooLargeError
 from jaxinfer.text.conversation import Conversation
+from jaxinfer.text.messages import with_result_as_text
 from jaxinfer.text.prompt import PreparedPrompt, Prompt, PromptReader
 from jaxinfer.text.turn import Turn
 
@@ -33,6 +34,8 @@ class MeteredPrompts:
         return self._kept(self.reader.prepare(prompt, needs_room=needs_room))
 
     def render(self, conversation: Conversation) -> Turn:
+        messages = [with_result_as_text(each, f"messages[{index}]") for index, each in enumerate(conversation.messages)]
+        conversation = replace(conversation, messages=messages)
         needed_bytes = costs.rendering_bytes(conversation.messages, conversation.tools, conversation.template_kwargs)
         try:
             with self.hold.briefly(needed_bytes, "its conversation"):

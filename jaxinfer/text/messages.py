@@ -72,6 +72,14 @@ def text_of_result(content: Any, where: str) -> str:
     return "\n".join(_text_of_result_part(part, f"{where}[{index}]") for index, part in enumerate(content))
 
 
+def with_result_as_text(message: Any, where: str) -> Any:
+    """A message that has not been checked yet, without the bulk of any image that a tool gave."""
+    match message:
+        case {"role": "tool", "content": list(parts)}:
+            return {**message, "content": text_of_result(parts, f"{message.get(SENT_AS, where)!s:.80}.content")}
+    return message
+
+
 def without_billing_stamp(system: str) -> str:
     return _BILLING_STAMP.sub("", system)
 

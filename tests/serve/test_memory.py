@@ -106,6 +106,13 @@ def test_conversation_too_large_to_render_is_still_called_too_long(tight):
     assert "prompt is too long: 400000 tokens" in error_of(response)
 
 
+def test_image_in_a_tools_result_is_not_charged_as_text_to_render(tight):
+    image = {"type": "input_image", "image_url": "data:image/png;base64," + "A" * 500_000}
+    call = {"type": "function_call", "call_id": "1", "name": "view_image", "arguments": "{}"}
+    tight.post("/v1/responses", input=[*HI, call, {"type": "function_call_output", "call_id": "1", "output": [image]}])
+    assert "[image left out" in tight.llm.last_prompt
+
+
 def test_outputs_that_nobody_reads_end_their_request_once_they_outgrow_the_pool(tight):
     tight.llm.say("a", then_wait=True)
     with tight.stream(CHAT, messages=HI, logprobs=True, top_logprobs=20) as lines:
