@@ -201,9 +201,11 @@ def to_lark(kind: GrammarKind, spec: Any) -> str:
     if kind == "regex":
         return f"start: /{llguidance.regex_to_lark(text, 'd')}/"
     try:
-        return f"start: {json_rule(json.loads(text))}" if kind == "json" else any_to_lark(text)
+        lark = f"start: {json_rule(json.loads(text))}" if kind == "json" else any_to_lark(text)
+        lark.encode()  # An escape may have been half of a surrogate pair.
     except Exception as error:  # the GBNF converter raises nothing narrower
         raise RequestError(f"The {kind} constraint does not parse: {str(error)[:500]}") from None
+    return lark
 
 
 def json_rule(schema: Mapping[str, Any] | bool, *, lenient: bool = False) -> str:

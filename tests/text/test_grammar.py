@@ -123,3 +123,10 @@ def test_a_lexer_has_a_limit(monkeypatch):
     grammar = compile_grammar("json", {"type": "string", "minLength": 3000})
     with pytest.raises(RequestError, match="counts too far"):
         write_at_random(grammar, BYTES, seed=0)
+
+
+@pytest.mark.parametrize("schema", ['{"type": "number", "maximum": 1e999}', '{"const": NaN}', r'{"const": "\ud83d"}'])
+def test_schema_whose_text_holds_what_json_cannot_is_the_requests_fault(schema):
+    tokenizer = byte_tokenizer()
+    with pytest.raises(RequestError, match="parse"):
+        GrammarCompiler(tokenizer, tokenizer.vocab_size, tokenizer.eos_token_ids).compile("json", schema)
