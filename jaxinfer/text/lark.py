@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.text.grammar import json_rule, quote
+from jaxinfer.text.grammar import MAX_GRAMMAR_CHARS, json_rule, quote
 
 _ANY_TEXT = "/(?s:.*)/"
 _MARKER = re.compile(r"(<[^<>\s]+>|\[[A-Z_/]+\])")
@@ -22,6 +22,7 @@ class LarkBuilder:
         others = sorted((text for text in self._tokens if not _MARKER.fullmatch(text)), key=len, reverse=True)
         self._others = re.compile("(" + ("|".join(map(re.escape, others)) or "(?!)") + ")")
         self._lines: list[str] = []
+        self._chars = 0
         self._names: dict[Hashable, str] = {}
 
     def build(self, start: str) -> str:
@@ -34,7 +35,7 @@ class LarkBuilder:
         """A rule whose expression may ask for the same key again."""
         if key not in self._names:
             name = self._names[key] = f"rule_{len(self._names)}"
-            self._lines.append(f"{name}: {expression()}")
+            self._add_line(f"{name}: {expression()}")
         return self._names[key]
 
     def literal(self, text: str) -> str:
@@ -95,8 +96,18 @@ class LarkBuilder:
         key = (prefix, expression, attributes)
         if key not in self._names:
             self._names[key] = f"{prefix}_{len(self._names)}"
-            self._lines.append(f"{self._names[key]}{attributes}: {expression}")
+            self._add_line(f"{self._names[key]}{attributes}: {expression}")
         return self._names[key]
+
+    def _add_line(self, line: str) -> None:
+        """The size is checked as it grows, since a small schema may have a definition written out many times."""
+        self._chars += len(line)
+        if self._chars > MAX_GRAMMAR_CHARS:
+            raise RequestError(
+                f"The request's schemas make a grammar that is over the limit of {MAX_GRAMMAR_CHARS} characters. "
+                "Shorten them, or name fewer tools in tool_choice."
+            )
+        self._lines.append(line)
 
 
 def _search_pattern(pattern: str) -> str:

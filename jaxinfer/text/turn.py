@@ -8,7 +8,7 @@ from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.dialect import learn_dialect
 from jaxinfer.text.grammar import to_lark
 from jaxinfer.text.lark import LarkBuilder
-from jaxinfer.text.messages import normalize_tools, text_of
+from jaxinfer.text.messages import normalize_messages, normalize_tools
 from jaxinfer.text.reasoning import Reasoning, ReasoningParser, reasoning_syntax_named
 from jaxinfer.text.rendering import render_conversation
 from jaxinfer.text.tokenizer import Tokenizer
@@ -99,6 +99,12 @@ class Turn:
 
     def grammar(self) -> str | None:
         """Lark for the whole reply, or None if the reply is free."""
+        try:
+            return self._grammar()
+        except RecursionError:
+            raise RequestError("A tool's schema has too long a chain of $ref for a grammar. Flatten it.") from None
+
+    def _grammar(self) -> str | None:
         choice, constraint = self._choice, self._constraint
         strict = {tool["function"]["name"] for tool in self._tools if tool["function"].get("strict") is True}
         if not (choice.required or constraint or (self._schemas and (strict or choice.names))):
@@ -142,7 +148,7 @@ class Turn:
         if not self.reasoning:
             return False
         opener, closer = self.reasoning
-        begun = text_of(conversation.messages[-1].get("content"), "") if conversation.continue_final_message else ""
+        begun = normalize_messages(conversation.messages)[-1]["content"] if conversation.continue_final_message else ""
         return self._prompt_end.endswith(opener) or (begun.lstrip().startswith(opener) and closer not in begun)
 
     def _wrapped(self, lark: LarkBuilder, answer: str) -> str:

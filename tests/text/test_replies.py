@@ -8,10 +8,11 @@ import jsonschema
 import pytest
 
 from jaxinfer.errors import RequestError
-from jaxinfer.text.conversation import ToolChoice
+from jaxinfer.text.conversation import Conversation, ToolChoice
 from jaxinfer.text.reasoning import Reasoning
 from jaxinfer.text.tools.syntax import ToolCall, ToolCallArguments, ToolCallStart
 from jaxinfer.text.tools.table import NAMED, NAMES
+from jaxinfer.text.turn import Turn
 from tests.text.conversations import WEATHER
 from tests.text.helpers import accepts, byte_tokenizer, write_at_random
 from tests.text.replies import pieces_of, read
@@ -229,3 +230,40 @@ def test_nested_and_recursive_arguments_obey_their_schema_in_any_notation(syntax
     for seed in range(8):
         [call] = read(turn, write_at_random(grammar, tokenizer, seed))[2]
         jsonschema.validate(call.arguments, tool["function"]["parameters"])
+
+
+def test_saying_that_no_tool_is_needed_costs_no_call_beside_it():
+    turn, syntax, no_tool = make_turn("command_r"), NAMED["command_r"], ToolCall("directly-answer", {})
+    for calls in ([no_tool, *CALLS], [*CALLS, no_tool]):
+        assert read(turn, syntax.write(*calls)) == ("", "", CALLS)
+    assert read(turn, syntax.write(no_tool)) == ("", syntax.write(no_tool), [])
+
+
+@pytest.mark.parametrize("syntax", ["qwen3_coder", "pythonic"])
+def test_each_argument_brings_into_the_grammar_only_the_definitions_that_it_refers_to(syntax):
+    definitions = {f"d{number}": {"type": "array", "description": "a" * 2000} for number in range(20)}
+    definitions["d0"]["items"] = {"$ref": "#/properties/size"}
+    properties = {name: {"$ref": f"#/$defs/{name}"} for name in definitions} | {"size": {"type": "integer"}}
+    turn = make_turn(syntax, tools=[tool_with(properties, **{"$defs": definitions})], tool_choice=REQUIRED)
+    for item, is_allowed in ((1, True), ("a", False)):
+        assert accepts(compile_turn(turn), BYTES, NAMED[syntax].write(ToolCall("f", {"d0": [item]}))) == is_allowed
+
+
+def test_grammar_that_would_be_far_larger_than_its_schema_is_refused_before_it_is_whole():
+    properties = {f"p{number}": {"$ref": "#/$defs/big", "title": str(number)} for number in range(1000)}
+    tool = tool_with(properties, **{"$defs": {"big": {"type": "object", "description": "a" * 30_000}}})
+    with pytest.raises(RequestError, match="over the limit of 262144"):
+        make_turn("qwen3_coder", tools=[tool], tool_choice=REQUIRED).grammar()
+
+
+def test_endless_chain_of_references_is_refused_with_a_reason():
+    chain = {f"d{number}": {"properties": {"a": {"$ref": f"#/$defs/d{number + 1}"}}} for number in range(300)}
+    tool = tool_with({"a": {"$ref": "#/$defs/d0"}}, **{"$defs": chain})
+    with pytest.raises(RequestError, match="chain of"):
+        make_turn("gemma4", tools=[tool], tool_choice=REQUIRED).grammar()
+
+
+def test_message_that_is_continued_may_have_its_reasoning_as_a_part():
+    parts = [{"type": "thinking", "thinking": "Hm"}, {"type": "text", "text": "It is"}]
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": parts}]
+    assert Turn(BYTES, Conversation(messages=messages, continue_final_message=True)).prompt.endswith("It is")

@@ -28,16 +28,19 @@ HELD_ARGUMENT_CHARS = 64
 class _Attempt:
     """What has been read of something that may be a call."""
 
-    def __init__(self, pieces: list[str | CallPiece], names: Iterable[str] | None) -> None:
+    def __init__(self, pieces: list[str | CallPiece], names: Iterable[str] | None, no_tool_names: set[str]) -> None:
         self._pieces = pieces
         self._names = names
+        self._no_tool_names = no_tool_names
         self._arguments: list[str] = []
         self._length = 0
         self.name = ""
         self.is_announced = False
 
     def set_name(self, name: str) -> None:
-        if not name or (self._names is not None and name not in self._names):
+        if name in self._no_tool_names:
+            self._pieces = []
+        elif not name or (self._names is not None and name not in self._names):
             raise MismatchError
         self.name = name
         self.add("")
@@ -70,6 +73,7 @@ class ToolCallParser:
         self._schemas = schemas
         self._choice = choice
         self._answer_start = answer_start
+        self._no_tool_names = set(syntax.no_tool_names).difference(schemas)
         self._entries: dict[str, list[Entry]] = {}
         for entry in syntax.entries if schemas else ():
             self._entries.setdefault(entry.opener, []).append(entry)
@@ -129,9 +133,14 @@ class ToolCallParser:
 
     def _calls(self, entries: Sequence[Entry]) -> Reading[bool]:
         """Reads calls for as long as they follow each other, and says whether there was one."""
+        start = self._cursor.position
         first = entry = yield from self._call(entries)
         while first and entry and (yield from self._closing(entry.form)):
             entry = yield from self._call((Entry(entry.form, entry.form.call), *entry.form.entries), first)
+        if first and not self._has_calls:  # They only said that no tool is needed.
+            self._broken_length += self._cursor.position - start
+            self._cursor.rewind(start)
+            return False
         return first is not None
 
     def _call(self, entries: Sequence[Entry], first: Entry | None = None) -> Reading[Entry | None]:
@@ -143,7 +152,8 @@ class ToolCallParser:
             is_marked = is_marker((first or entry).opener)
             # Where no marker says so, only the name tells a call from an answer.
             names = self._choice.names or (None if is_marked else self._schemas)
-            attempt = _Attempt(self._call_pieces if self._choice.parallel or not self._has_calls else [], names)
+            pieces = self._call_pieces if self._choice.parallel or not self._has_calls else []
+            attempt = _Attempt(pieces, names, self._no_tool_names)
             try:
                 yield from self._reader.call(entry, attempt.set_name, attempt.add)
             except MismatchError:
@@ -154,7 +164,8 @@ class ToolCallParser:
                     break
             else:
                 attempt.close()
-                self._has_calls, self._broken_length = True, 0
+                self._has_calls |= attempt.name not in self._no_tool_names
+                self._broken_length = 0
                 return entry
         return None
 

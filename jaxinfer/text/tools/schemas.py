@@ -29,8 +29,26 @@ def listed_values(schema: Schema) -> list[Any]:
 
 
 def with_definitions(schema: Schema, root: Schema) -> Schema:
-    """A part of `root` that can stand alone."""
-    return {**{key: root[key] for key in _DEFINITIONS if key in root}, **schema} if _refers(schema) else schema
+    """A part of `root` that can stand alone. It brings along only what it refers to, from anywhere in `root`."""
+    numbers: dict[str, int] = {}
+    pointers: list[str] = []
+
+    def renumbered(value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return list(map(renumbered, value)) if isinstance(value, list) else value
+        result = {key: renumbered(each) for key, each in value.items()}
+        if isinstance(pointer := value.get("$ref"), str):
+            if numbers.setdefault(pointer, len(pointers)) == len(pointers):
+                pointers.append(pointer)
+            result["$ref"] = f"#/$defs/{numbers[pointer]}"
+        return result
+
+    alone, definitions = renumbered(schema), {}
+    for number, pointer in enumerate(pointers):  # The list grows meanwhile.
+        if (target := _referred_to(pointer, root)) is None:
+            return {**{key: root[key] for key in _DEFINITIONS if key in root}, **schema}
+        definitions[str(number)] = renumbered(target)
+    return {**alone, "$defs": definitions} if definitions else schema
 
 
 def options_of(schema: Schema, root: Schema) -> list[Schema]:
@@ -40,10 +58,7 @@ def options_of(schema: Schema, root: Schema) -> list[Schema]:
         each = waiting.pop()
         union, only = each.get("anyOf") or each.get("oneOf"), each.get("allOf")
         if isinstance(pointer := each.get("$ref"), str):
-            target = root
-            for step in pointer.split("/")[1:]:
-                target = as_schema(target.get(step))
-            waiting.append(target)
+            waiting.append(as_schema(_referred_to(pointer, root)))
         elif isinstance(kinds := each.get("type"), list) and kinds:
             waiting += [{**each, "type": str(kind)} for kind in reversed(kinds)]
         elif kinds is None and isinstance(union, list) and union:
@@ -91,7 +106,10 @@ def without_lookaround(schema: Any) -> Any:
     }
 
 
-def _refers(schema: Any) -> bool:
-    if isinstance(schema, Mapping):
-        return "$ref" in schema or any(map(_refers, schema.values()))
-    return isinstance(schema, list) and any(map(_refers, schema))
+def _referred_to(pointer: str, root: Schema) -> Any:
+    """None unless the pointer is a plain path of keys. llguidance may know what another kind means."""
+    start, *steps = pointer.split("/")
+    target: Any = root if start == "#" else None
+    for step in steps:
+        target = as_schema(target).get(step)
+    return target

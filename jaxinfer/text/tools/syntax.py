@@ -191,6 +191,8 @@ class ToolSyntax:
     """Markers around ordinary text, which the client should not see."""
     template_marks: tuple[str, ...] = ()
     """A template that writes no call itself uses this syntax if it contains all of these."""
+    no_tool_names: tuple[str, ...] = ()
+    """What the model calls to say that it needs no tool. Alone that is text, and beside real calls it is dropped."""
 
     @cached_property
     def entries(self) -> tuple[Entry, ...]:

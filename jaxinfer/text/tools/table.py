@@ -86,6 +86,7 @@ _SYNTAXES = {
             CallForm("{" + _COHERE_MEMBERS, start="Action: [", separator=", ", end="]"),
         ),
         template_marks=("Action:", '"tool_name"'),
+        no_tool_names=("directly-answer", "directly_answer"),
     ),
     ("nemotron_json",): _one(_listed("<TOOLCALL>", "</TOOLCALL>"), "<TOOLCALL>"),
     # Most of these templates never write a call, so they are known by how they list the tools.
