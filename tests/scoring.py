@@ -53,7 +53,7 @@ def submit(runner, ids, start, stop, pages=None):
         [0, 0] if pool.per_sequence else pages or each[: -(-len(ids) // PAGE_TOKENS)].tolist()
         for pool, each in zip(runner.layout.model.pools, scattered, strict=True)
     ]
-    chunk = Chunk(ids[start:stop], start, tables)
+    chunk = Chunk(ids[start:stop], start, tables, known_ids=ids)
     readouts = [Readout(row, top_logprobs=0, given_token=token) for row, token in enumerate(ids[start + 1 : stop + 1])]
     return runner.submit(Step([chunk], readouts))
 

@@ -39,7 +39,9 @@ def write_tiny_model(folder, model_type="llama", *, seed=0, **config):
 
     architecture = ARCHITECTURES[model_type]
     decoder = architecture.build(architecture.read_config(config))
-    shapes = {name: shape for weight in jax.tree.leaves(decoder) for name, shape in weight.shapes.items()}
+    shapes = {
+        name: shape for weight in [*jax.tree.leaves(decoder), *decoder.tables] for name, shape in weight.shapes.items()
+    }
     random = np.random.default_rng(seed)
 
     def values(name, shape):

@@ -187,9 +187,10 @@ class Scheduler(Generic[S]):
             token_ids.append(pending_token(sequence.pending_readout))
         token_ids += span.guesses
         if (slots := sequence.slots) is None:
-            return Chunk(token_ids, first, sequence.table_copies)
+            return Chunk(token_ids, first, sequence.table_copies, 0, None, sequence.token_ids)
         unsettled = first + len(token_ids) - slots.settled
-        return Chunk(token_ids, first, [*sequence.table_copies, (slots.source, slots.own)], unsettled)
+        tables = [*sequence.table_copies, (slots.source, slots.own)]
+        return Chunk(token_ids, first, tables, unsettled, None, sequence.token_ids)
 
     def expect(self, span: Span[S], readout: int) -> None:
         """Counts the token that a readout draws after this span. Only the very next step may find it still pending."""

@@ -12,11 +12,24 @@ import numpy as np
 from jaxinfer.formats.changes import Stamp
 from jaxinfer.formats.files import ModelFile
 from jaxinfer.quant.encoding import Encoding
+from jaxinfer.quant.slicing import join_untiled, untile_outputs
 from jaxinfer.quant.tensor import QuantizedTensor
 from jaxinfer.text.tokenizer import Tokenizer
 
-Role = Literal["ordinary", "embedding", "head", "router", "gate", "key_value", "scale", "bias"]
+Role = Literal["ordinary", "embedding", "head", "router", "gate", "key_value", "scale", "bias", "table"]
 """What a model uses a tensor for, which decides how it is quantized. A `scale` or a `bias` loads as plain numbers."""
+
+
+@dataclass(frozen=True)
+class RowReader:
+    """A `read_rows` that is quick with scattered rows too. Whatever replaces it leaves no part of it behind."""
+
+    read: Callable[[int, int], QuantizedTensor]
+    gather: Callable[[np.ndarray], dict[str, np.ndarray]]
+    announce: Callable[[np.ndarray], None] = lambda rows: None
+
+    def __call__(self, start: int, stop: int) -> QuantizedTensor:
+        return self.read(start, stop)
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,17 @@ class StoredTensor:
     """A permuted matrix's inputs, where padding makes them more than `shape` says."""
     role: Role = "ordinary"
     """No file says this. It is set when the checkpoint is matched with its architecture."""
+
+    def gather_rows(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """These outputs of a matrix, as `pack.assemble` takes them."""
+        if isinstance(self.read_rows, RowReader):
+            return self.read_rows.gather(rows)
+        return join_untiled([untile_outputs(self.read_rows(row, row + 1), 0, 1) for row in rows.tolist()])
+
+    def announce_rows(self, rows: np.ndarray) -> None:
+        """Starts the disk on rows that are about to be gathered, so that it works on many at once."""
+        if isinstance(self.read_rows, RowReader):
+            self.read_rows.announce(rows)
 
 
 @dataclass(frozen=True)

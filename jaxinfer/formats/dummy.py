@@ -1,14 +1,16 @@
 """Random weights in any encoding, made about as fast as memory is written."""
 
 import zlib
+from functools import cache
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxinfer.formats.checkpoint import StoredTensor
+from jaxinfer.formats.checkpoint import RowReader, StoredTensor
 from jaxinfer.quant.codebooks import LATTICES, lattice_points, table_values
-from jaxinfer.quant.encoding import BLOCK_INPUTS, UNTILED_ARRAYS, Encoding, ceil_div
+from jaxinfer.quant.encoding import BLOCK_INPUTS, TILE_OUTPUTS, UNTILED_ARRAYS, Encoding, ceil_div
 from jaxinfer.quant.pack import FLOAT_DTYPES, assemble
+from jaxinfer.quant.slicing import untile_outputs
 from jaxinfer.quant.tensor import QuantizedTensor
 
 MIXED_WIDTHS = np.array([2, 3, 4, 5, 6, 8])
@@ -45,6 +47,22 @@ def random_rows(name: str, tensor: StoredTensor, seed: int, start: int, stop: in
             sequence = np.full(stop - start + rows, _constant(array_name, encoding, spread, dtype))
         arrays[array_name] = sliding_window_view(sequence, rows)[: stop - start]
     return assemble(encoding, inputs, **arrays)
+
+
+def random_table(name: str, tensor: StoredTensor, seed: int) -> RowReader:
+    """Its first tile repeats, so that a row far down costs no more than any other."""
+
+    @cache
+    def first_tile() -> dict[str, np.ndarray]:
+        return untile_outputs(random_rows(name, tensor, seed, 0, TILE_OUTPUTS), 0, TILE_OUTPUTS)
+
+    def gather(rows: np.ndarray) -> dict[str, np.ndarray]:
+        return {array: values[rows % TILE_OUTPUTS] for array, values in first_tile().items()}
+
+    def read(start: int, stop: int) -> QuantizedTensor:
+        return assemble(tensor.encoding, tensor.shape[1], **gather(np.arange(start, stop)))
+
+    return RowReader(read, gather)
 
 
 def _generator(name: str, seed: int) -> np.random.Generator:

@@ -90,6 +90,23 @@ class ModelFile:
                     raise self._shrunk()
                 unfilled, offset = unfilled[count:], offset + count
 
+    def read_scattered(self, offsets: np.ndarray, count: int) -> np.ndarray:
+        """`count` bytes from each of `offsets`, as the rows of an array. The file must be on disk."""
+        self._check_range(int(offsets.max()), count)
+        rows = np.empty((len(offsets), count), np.uint8)
+        with self._opened() as descriptor:
+            for row, offset in zip(rows, offsets.tolist(), strict=True):
+                if os.preadv(descriptor, [row], offset) < count:
+                    raise self._shrunk()
+        return rows
+
+    def announce(self, offsets: np.ndarray, count: int) -> None:
+        """Has the system start on a `read_scattered`, and does not wait for it."""
+        if sys.platform == "linux":
+            with self._opened() as descriptor:
+                for offset in offsets.tolist():
+                    os.posix_fadvise(descriptor, offset, count, os.POSIX_FADV_WILLNEED)
+
     def read_strided_into(self, offset: int, stride_bytes: int, rows: np.ndarray) -> None:
         """Fills each of `rows` from a place `stride_bytes` after the one before. The file must be on disk.
 

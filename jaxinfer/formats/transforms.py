@@ -9,7 +9,7 @@ from typing import NoReturn
 from jaxinfer.errors import CheckpointError, UsageError
 from jaxinfer.formats.checkpoint import Checkpoint, Role, StoredTensor
 from jaxinfer.formats.configs import CONFIG_FILE
-from jaxinfer.formats.dummy import random_rows, random_values
+from jaxinfer.formats.dummy import random_rows, random_table, random_values
 from jaxinfer.formats.schemes.scheme import Estimate, Scheme
 from jaxinfer.formats.schemes.table import find_scheme
 from jaxinfer.options import LOAD_TIME_QUANTIZATIONS, EngineOptions
@@ -80,7 +80,9 @@ def with_dummy_weights(checkpoint: Checkpoint, seed: int) -> Checkpoint:
     tensors = {
         name: replace(
             tensor,
-            read_rows=partial(random_rows, name, tensor, seed),
+            read_rows=random_table(name, tensor, seed)
+            if tensor.role == "table"
+            else partial(random_rows, name, tensor, seed),
             read_values=partial(random_values, name, tensor, seed),
         )
         for name, tensor in checkpoint.tensors.items()
@@ -105,8 +107,11 @@ def _estimate(scheme: Scheme, name: str, shape: tuple[int, ...], role: Role) -> 
 
 
 def _is_quantizable(shape: tuple[int, ...], role: Role) -> bool:
-    """Routers and gates are small. An error in one changes which experts run, or compounds along a sequence."""
-    return len(shape) == 2 and role not in ("router", "gate", "scale", "bias")
+    """Routers and gates are small. An error in one changes which experts run, or compounds along a sequence.
+
+    A table is never loaded, so quantizing it would save nothing.
+    """
+    return len(shape) == 2 and role not in ("router", "gate", "scale", "bias", "table")
 
 
 def _is_sensitive(tensor: StoredTensor) -> bool:

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from jaxinfer.models.chunk import Chunk
 from jaxinfer.models.rope import Rope
 from jaxinfer.models.state import PagedState, Pool
+from jaxinfer.models.tables import RowFormat, Table
 from jaxinfer.ops.contract import Runs
 from jaxinfer.ops.scan import scan_runs
 from jaxinfer.ops.sharded import Paging
@@ -49,6 +50,7 @@ class Batch:
     """`Runs` defines these three, which hold for every `SequenceState`."""
     input_bits: Int[Array, "tokens input_width"]
     pages: tuple[_Pages, ...]
+    table_words: tuple[Array, ...]
     rope_tables: tuple[Array, ...]
     format: "BatchFormat" = field(metadata={"static": True})
 
@@ -77,6 +79,11 @@ class Batch:
 
     def rotations(self, rope: Rope) -> Float[Array, "2 tokens pairs"]:
         return self.rope_tables[self.format.ropes.index(rope)].view(np.float32)
+
+    def table_rows(self, table: Table) -> Float[Array, "tokens values"]:
+        """Each token's rows side by side, in float32. Those of padding are zeros."""
+        index = [form.table for form in self.format.tables].index(table)
+        return self.format.tables[index].decode(self.table_words[index])
 
     def paging(self, state: PagedState) -> Paging:
         return Paging(*self.pages[self.format.paged_pools.index(state.pool)], self.query_starts, self.context_lengths)
@@ -116,6 +123,8 @@ class BatchFormat:
     input_width: int = 0
     entries: tuple[int, ...] = ()
     """How many pages or slots each pool has."""
+    tables: tuple[RowFormat, ...] = ()
+    """`pack` leaves their rows empty."""
 
     @property
     def paged_pools(self) -> list[Pool]:
@@ -128,7 +137,7 @@ class BatchFormat:
         """It works by columns, since a numpy call per sequence would cost more than a GPU's step."""
         packed = np.zeros(self.length(tokens), np.int32)
         batch: Any = self.unpack(packed, tokens)
-        token_ids, first_positions, entries, unsettled, inputs = zip(*chunks, strict=True)
+        token_ids, first_positions, entries, unsettled, inputs, _ = zip(*chunks, strict=True)
         counts, starts, used = np.array(list(map(len, token_ids))), np.array(first_positions), len(chunks)
         ends, owners = counts.cumsum(), np.arange(used).repeat(counts)
         live = len(owners)
@@ -165,7 +174,8 @@ class BatchFormat:
         arrays = (packed[end : (end := end + math.prod(shape))].reshape(shape) for shape in self._shapes(tokens))
         plain = [next(arrays) for _ in range(8)]
         pages = tuple(_Pages(next(arrays), next(arrays)) for _ in self.paged_pools)
-        return Batch(*plain, pages, tuple(arrays), self)  # type: ignore[call-arg]
+        words = tuple(next(arrays) for _ in self.tables)
+        return Batch(*plain, pages, words, tuple(arrays), self)  # type: ignore[call-arg]
 
     def _shapes(self, tokens: int) -> list[tuple[int, ...]]:
         sequences, pages = min(tokens, self.max_sequences), ceil_div(self.context_tokens, PAGE_TOKENS)
@@ -177,4 +187,5 @@ class BatchFormat:
             (tokens, self.input_width),
         ]
         shapes += [(tokens,), (sequences, pages)] * len(self.paged_pools)
+        shapes += [(tokens, form.token_words) for form in self.tables]
         return shapes + [(2, tokens, len(rope.frequencies)) for rope in self.ropes]

@@ -10,6 +10,7 @@ from jaxinfer.models.batch import Batch
 from jaxinfer.models.layers import UsesOps
 from jaxinfer.models.rope import Rope
 from jaxinfer.models.state import entry_bytes
+from jaxinfer.models.tables import Table
 from jaxinfer.ops.workspace import Need, Scratch
 
 PartKind = Literal["embedding", "attention", "mlp", "experts", "head"]
@@ -31,6 +32,8 @@ class Block(UsesOps):
     """None, a `PagedState`, a `SequenceState`, or a tuple of those."""
     ropes: tuple[Rope, ...] = ()
     """Those whose tables it takes from the batch."""
+    tables: tuple[Table, ...] = ()
+    """Those whose rows it takes from the batch."""
     input_width: int = 0
     """How many values it takes with each token from `batch.inputs`."""
 

@@ -64,6 +64,7 @@ class AttentionBlock(Block):
     ) -> None:
         self.norm, self.attention, self.output_norm, self.parallel = norm, attention, output_norm, parallel
         self.state, self.ropes, self.scale = attention.state, attention.ropes, scale
+        self.tables = attention.tables
 
     def __call__(self, hidden: Hidden, state: Any, batch: Batch) -> tuple[Hidden, Any]:
         normed = hidden.residual if self.norm is None else self.norm(hidden.residual)

@@ -43,8 +43,12 @@ def describe_model(checkpoint: Checkpoint, options: EngineOptions, *, with_mtp: 
     weights = weights_of(decoder) + (weights_of(mtp_builder(config)) if mtp_builder else [])
     shapes = {name: shape for weight in weights for name, shape in weight.shapes.items()}
     roles = {name: weight.role for weight in weights for name in weight.shapes}
+    for table in decoder.tables:
+        shapes |= table.shapes
+        roles |= dict.fromkeys(table.sources, "table")
     if checkpoint.tensors:
         _check_tensors(checkpoint, shapes, architecture.optional_tensors)
+        _check_tables(checkpoint, decoder)
         tensors = {name: replace(checkpoint.tensors[name], role=role) for name, role in roles.items()}
         checkpoint = replace(checkpoint, tensors=tensors)
     else:
@@ -96,6 +100,18 @@ def _check_tensors(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]]
         is_filler = checkpoint.quantization == "gptq" and name.removesuffix(".bias") + ".weight" in shapes
         if name not in shapes and not is_filler and not name.startswith(optional):
             raise CheckpointError(f"{tensor.file} holds the tensor {name}, which this model does not use. {remedy}")
+
+
+def _check_tables(checkpoint: Checkpoint, decoder: Decoder) -> None:
+    """Rows travel alone, and all in one form."""
+    for table in decoder.tables:
+        for name in table.sources:
+            tensor, encoding = checkpoint.tensors[name], checkpoint.tensors[table.sources[0]].encoding
+            if tensor.encoding != encoding or encoding.permuted or encoding.kind == "mixed":
+                raise CheckpointError(
+                    f"{name} in {tensor.file} is read by row, so it needs one type in all its parts, and neither "
+                    "act-order nor EXL2. Use another quantization of the model."
+                )
 
 
 def _with_alike_experts(checkpoint: Checkpoint, weights: list[Weight]) -> Mapping[str, StoredTensor]:

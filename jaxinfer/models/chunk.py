@@ -19,6 +19,8 @@ class Chunk(NamedTuple):
     """How many of the last tokens stay out of the recurrent state, which could not take them back."""
     inputs: np.ndarray | None = None
     """A row for each token, if the model takes more than ids."""
+    known_ids: Sequence[int] = ()
+    """The sequence's tokens from position 0 on, for tables that look back or read ahead. It may grow later."""
 
 
 def pending_token(readout: Any) -> Any:

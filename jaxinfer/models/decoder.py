@@ -19,6 +19,7 @@ from jaxinfer.models.block import Block, call_shared
 from jaxinfer.models.blocks import Embedding, Head
 from jaxinfer.models.chunk import Chunk
 from jaxinfer.models.state import State
+from jaxinfer.models.tables import TableReader
 from jaxinfer.quant.encoding import PAGE_TOKENS, FloatType, ceil_div
 
 
@@ -44,6 +45,9 @@ class Decoder(nnx.Module):
         """For each of `parts`, which of `states` it uses."""
         self.pools = tuple(sorted({state.pool for state in self.states}, key=lambda pool: (pool[0], pool[1] or 0)))
         self.ropes = tuple(dict.fromkeys(rope for block in self.blocks for rope in block.ropes))
+        self.tables = tuple(dict.fromkeys(table for block in self.blocks for table in block.tables))
+        self.table_readers: tuple[TableReader, ...] = ()
+        """One for each of `tables`, in a model that is loaded to be called."""
         self.input_width = max(block.input_width for block in self.blocks)
 
     @property
@@ -68,8 +72,14 @@ class Decoder(nnx.Module):
             Chunk([0] * length, 0, [[index] if pool.per_sequence else pages[index] for pool in self.pools])
             for index in range(count)
         ]
-        form = BatchFormat(self.pools, self.ropes, count, length, self.dtype)
-        batch = replace(form.unpack(form.pack(chunks, ids.size), ids.size), token_ids=ids.reshape(-1))
+        tables = tuple(reader.format for reader in self.table_readers)
+        form = BatchFormat(self.pools, self.ropes, count, length, self.dtype, tables=tables)
+        batch = form.unpack(form.pack(chunks, ids.size), ids.size)
+        words = tuple(
+            jax.pure_callback(reader.read_sequences, like, ids.reshape(count, length), vmap_method="sequential")
+            for reader, like in zip(self.table_readers, batch.table_words, strict=True)
+        )
+        batch = replace(batch, token_ids=ids.reshape(-1), table_words=words)
 
         hidden, outputs = None, []
         states: dict[int, Any] = {}

@@ -16,9 +16,10 @@ from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.models.sharding import SHARDED_AXES, MatrixShards, Sharded, divide, shard_matrix
 from jaxinfer.models.state import Pool, State
+from jaxinfer.models.tables import RowFormat, Table, TableReader
 from jaxinfer.models.weights import Matrix, Weight
 from jaxinfer.ops.sharded import sharded_dimension
-from jaxinfer.ops.workspace import Need
+from jaxinfer.ops.workspace import Need, Scratch
 from jaxinfer.quant.encoding import ArraySpec, round_up
 from jaxinfer.quant.tensor import QuantizedTensor
 
@@ -65,6 +66,18 @@ class ModelDescription:
     def pools(self) -> tuple[Pool, ...]:
         """Pages with no window come first, and slots last."""
         return self.decoder.pools
+
+    @cached_property
+    def tables(self) -> tuple[RowFormat, ...]:
+        tensors = self.checkpoint.tensors
+        return tuple(RowFormat(table, tensors[table.sources[0]].encoding) for table in self.decoder.tables)
+
+    @cached_property
+    def table_bytes(self) -> int:
+        return sum(self.checkpoint.tensors[name].stored_bytes for form in self.tables for name in form.table.sources)
+
+    def open_tables(self) -> tuple[TableReader, ...]:
+        return tuple(TableReader(form, self.checkpoint.tensors) for form in self.tables)
 
     @cached_property
     def mtp(self) -> "ModelDescription | None":
@@ -138,10 +151,15 @@ class ModelDescription:
             active_bytes=sum(map(active_bytes, sizes)),
             widest_input=max((weight.chosen * shards.inputs.width for weight, shards in matrices.items()), default=0),
             widest_output=max(expanded, self.config.hidden_size * max((w.chosen for w in matrices), default=1)),
-            needs=module.needs(devices) if isinstance(module, Block) else (),
+            needs=(*module.needs(devices), *map(_decoding, module.tables)) if isinstance(module, Block) else (),
             states=self.decoder.state_numbers[index],
             shared=tuple((later, sum(sizes[weight])) for weight, later in next_uses.items() if later),
         )
+
+
+def _decoding(table: Table) -> Need:
+    """A table's rows in float32, as they are decoded and as the block gets them."""
+    return Scratch(2 * 4 * table.rows_per_token * table.width)
 
 
 def weights_of(module: nnx.Module) -> list[Weight]:

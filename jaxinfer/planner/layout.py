@@ -159,9 +159,8 @@ class Layout:
     def batch_format(self) -> BatchFormat:
         decoder = self.model.decoder
         sizes = self.max_num_seqs, self.max_model_len
-        return BatchFormat(
-            decoder.pools, decoder.ropes, *sizes, self.activation_type, decoder.input_width, self.page_counts
-        )
+        contents = decoder.input_width, self.page_counts, self.model.tables
+        return BatchFormat(decoder.pools, decoder.ropes, *sizes, self.activation_type, *contents)
 
     @property
     def request_bytes(self) -> int:

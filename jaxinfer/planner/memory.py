@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from jaxinfer.models.state import entry_bytes
+from jaxinfer.models.tables import SLICE_BYTES
 from jaxinfer.planner import estimates
 from jaxinfer.planner.devices import Device
 
@@ -14,13 +15,17 @@ if TYPE_CHECKING:
     from jaxinfer.planner.layout import Layout
 
 Purpose = Literal[
-    "weights", "cache", "state", "swap", "workspace", "logits", "staging", "requests", "templates", "overhead"
+    "weights", "tables", "cache", "state", "swap", "workspace", "logits", "staging", "requests", "templates", "overhead"
 ]
 Place = int | Literal["host", "disk", "checkpoint"]
 """A number is a group of devices. Weights in the `checkpoint` are read where they lie, and take no room."""
 
 # One is in use while the next is filled.
 _STAGING_BUFFERS = 2
+# A step's rows of a table: as they are read, read ahead for this step and for the next, and in two steps' batches.
+_ROW_BUFFERS = 5
+# What repacking one slice of them takes.
+_ROW_SLICE_COPIES = 8
 
 
 class Allocation(NamedTuple):
@@ -78,6 +83,8 @@ class Usage:
     host: HostUsage
     disk_bytes: int
     checkpoint_bytes: int
+    table_bytes: int
+    """They stay in the checkpoint whatever the room, so they do not count as offloaded."""
     disk_budget_bytes: float
 
     @property
@@ -96,7 +103,7 @@ class Usage:
 
 def list_allocations(layout: "Layout") -> list[Allocation]:
     """A draft model's layout lists no workspace, since it works in the model's."""
-    own = [*_weights(layout), *_states(layout), *_staging(layout)]
+    own = [*_weights(layout), *_tables(layout), *_states(layout), *_staging(layout)]
     if layout.is_draft:
         return own
     drafts = [each._replace(subject=None) for each in layout.draft.allocations] if layout.draft else []
@@ -123,7 +130,8 @@ def add_up(layout: "Layout") -> Usage:
     # Nothing is known of the disk of a machine that is not here.
     disk_budget_bytes = math.inf if problem.options.gpus else problem.hardware.host.disk_free_bytes
     host = HostUsage(problem.host_budget_bytes, *sizes, *process_sizes, held.total() + in_ram)
-    return Usage(groups, host, sums["disk"].total(), sums["checkpoint"].total(), disk_budget_bytes)
+    in_checkpoint = sums["checkpoint"]["weights"], sums["checkpoint"]["tables"]
+    return Usage(groups, host, sums["disk"].total(), *in_checkpoint, disk_budget_bytes)
 
 
 def _weights(layout: "Layout") -> Iterator[Allocation]:
@@ -142,6 +150,15 @@ def _weights(layout: "Layout") -> Iterator[Allocation]:
         elif layout.is_mtp and index in (0, len(places) - 1):  # These are the model's own.
             held_bytes = 0
         yield Allocation("weights", place, held_bytes * (1 if isinstance(place, int) else shards), index)
+
+
+def _tables(layout: "Layout") -> Iterator[Allocation]:
+    if tables := layout.model.tables:
+        step_bytes = 4 * layout.token_buckets[-1] * sum(form.token_words for form in tables)
+        yield Allocation("tables", "checkpoint", layout.model.table_bytes)
+        yield Allocation(
+            "staging", "host", _ROW_BUFFERS * step_bytes + _ROW_SLICE_COPIES * min(step_bytes, SLICE_BYTES)
+        )
 
 
 def _states(layout: "Layout") -> Iterator[Allocation]:

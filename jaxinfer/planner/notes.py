@@ -77,6 +77,11 @@ def notes_for(asked: EngineOptions, layout: Layout, suggestions: Sequence[Sugges
         yield f"{format_bytes(usage.host.weights_bytes)} of weights are on the host: {_parts_in(layout, 'host')}."
     if usage.checkpoint_bytes and not usage.disk_bytes:
         yield "The embedding stays on disk, from where a token reads only its own row."
+    if usage.table_bytes:
+        yield (
+            f"{format_bytes(usage.table_bytes)} of lookup tables stay in the checkpoint's files, from where a token "
+            "reads only its own rows."
+        )
     if lighter := [_offload_effect(each) for each in suggestions if each.slow_bytes < layout.slow_bytes]:
         yield f"Offloaded weights cost speed: {'; '.join(lighter)}."
     if (tokens := layout.max_model_len) < (wanted_tokens := wanted_context(problem)):

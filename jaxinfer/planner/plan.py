@@ -106,6 +106,7 @@ class Plan:
             "disk": {
                 "weights_bytes": self.usage.disk_bytes,
                 "checkpoint_bytes": self.usage.checkpoint_bytes,
+                "table_bytes": self.usage.table_bytes,
                 "prompt_cache_bytes": layout.problem.options.prompt_cache_disk or 0,
             },
             "estimated_tokens_per_second": self.tokens_per_second and float(f"{self.tokens_per_second:.2g}"),

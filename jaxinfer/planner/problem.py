@@ -50,6 +50,11 @@ class Problem:
                 "A draft model shares the model's KV pages, which sliding-window layers do not allow. "
                 """Use --speculative-config '{"method": "ngram"}'."""
             )
+        if self.draft and any(table.look_back for table in self.draft.decoder.tables):
+            raise UsageError(
+                f"{self.draft.checkpoint.name} has a table of n-grams, which a draft model may not. "
+                """Use another, or --speculative-config '{"method": "ngram"}'."""
+            )
         if self.options.request_memory is not None and self.options.request_memory < _SMALLEST_REQUEST_MEMORY_MIB * MIB:
             raise UsageError(f"--request-memory must be at least {_SMALLEST_REQUEST_MEMORY_MIB}MiB, or be left out.")
         if self.options.wants_mtp and not self.stored.holds_mtp:

@@ -97,6 +97,10 @@ class Runner:
 
         tokens = _bucket_for(sum(len(chunk.token_ids) for chunk in step.chunks), self.layout.token_buckets)
         packed = self.programs.batch_format.pack(step.chunks, tokens)
+        if self.weights.tables:
+            batch: Any = self.programs.batch_format.unpack(self._with_known_ids(packed, tokens), tokens)
+            for feed, words in zip(self.weights.tables, batch.table_words, strict=True):
+                feed.fill(words, batch.token_ids, step.chunks)
         if self.programs.is_whole(tokens):
             drawing, hidden = self._run_whole(packed, tokens, step.readouts)
             return drawing.result, hidden
@@ -127,10 +131,10 @@ class Runner:
         return self._sample(results.logits, readouts, 0), results.hidden
 
     def _with_known_ids(self, packed: np.ndarray, tokens: int) -> Any:
-        """Only an embedding that is not on the devices has to wait for the last step's tokens."""
+        """Only a table, or an embedding that is not on the devices, has to wait for the last step's tokens."""
         if self._drawn is None or (pending := packed[:tokens] < PADDING).sum() == 0:
             return packed
-        if self.layout.placements[0].tier == "device":
+        if self.layout.placements[0].tier == "device" and not self.weights.tables:
             return with_drawn_tokens(packed, self._drawn, tokens)
         packed[:tokens][pending] = np.asarray(self._drawn)[pending_token(packed[:tokens][pending])]
         return packed

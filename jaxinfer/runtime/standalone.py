@@ -78,4 +78,5 @@ def load_model(model: str | os.PathLike[str], mesh: Mesh | None = None, **option
         decoder = jax.tree.map(cache(lambda weight: reader.place(weight, group)), abstract)
     bind(decoder, group.ops)
     decoder.dtype = plan.layout.activation_type
+    decoder.table_readers = description.open_tables()
     return decoder

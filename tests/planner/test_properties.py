@@ -102,7 +102,7 @@ def assert_within_budgets(plan, hardware, options):
         part.weight_bytes for part in plan.description.parts(shards)[plan.description.config.tied_head :]
     )
     held_bytes = sum(tier["weights_bytes"] for tier in (*report["devices"], report["host"], report["disk"]))
-    assert held_bytes + report["disk"]["checkpoint_bytes"] >= model_bytes
+    assert held_bytes + report["disk"]["checkpoint_bytes"] + report["disk"]["table_bytes"] >= model_bytes
     groups = [placement.group for placement in plan.layout.placements]
     assert groups == sorted(groups)
     assert set(groups) == set(range(plan.layout.pipeline_parallel_size))

@@ -25,7 +25,7 @@ PLAN = {
         for name in ("GPU 0", "GPU 1")
     ],
     "host": {"budget_bytes": 32 * GIB, "weights_bytes": 0, "total_bytes": 2 * GIB},
-    "disk": {"weights_bytes": 0, "checkpoint_bytes": 0},
+    "disk": {"weights_bytes": 0, "checkpoint_bytes": 0, "table_bytes": 0},
     "notes": [],
 }
 

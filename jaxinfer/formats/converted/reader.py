@@ -1,6 +1,7 @@
 """Opens a converted checkpoint. Its arrays are already packed, so reading rows is reading a range of bytes."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -9,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from jaxinfer.errors import CheckpointError
-from jaxinfer.formats.checkpoint import Checkpoint, StoredTensor
+from jaxinfer.formats.checkpoint import Checkpoint, RowReader, StoredTensor
 from jaxinfer.formats.configs import normalize_configs
 from jaxinfer.formats.converted.manifest import MANIFEST_FILE, VALUES, Entry, parse_manifest
 from jaxinfer.formats.converted.orbax_files import Leaf, leaves_of
-from jaxinfer.formats.files import ModelFile
+from jaxinfer.formats.files import WINDOW_BYTES, ModelFile
 from jaxinfer.formats.json_files import read_json
 from jaxinfer.quant.encoding import TILE_OUTPUTS, UNTILED_ARRAYS, Encoding, ceil_div
 from jaxinfer.quant.pack import FLOAT_DTYPES, pack_dense
@@ -43,7 +44,7 @@ def open_converted(path: str | os.PathLike[str]) -> Checkpoint:
                 entry.encoding or _FLOAT32,
                 MANIFEST_FILE,
                 stored_bytes,
-                reader.read_rows,
+                reader.for_rows(),
                 reader.read_values,
                 entry.stored_inputs,
             )
@@ -67,6 +68,10 @@ class _TensorReader:
     arrays: dict[str, tuple[Leaf, ModelFile]]
     expert: int
 
+    def for_rows(self) -> Callable[[int, int], QuantizedTensor]:
+        is_tiled = self.entry.encoding and not self.entry.experts and UNTILED_ARRAYS.isdisjoint(self.arrays)
+        return RowReader(self.read_rows, self._gather, self._announce) if is_tiled else self.read_rows
+
     def read_rows(self, start: int, stop: int) -> QuantizedTensor:
         if (encoding := self.entry.encoding) is None:
             return pack_dense(self.read_values().reshape(-1, self.entry.shape[-1])[start:stop])
@@ -87,6 +92,26 @@ class _TensorReader:
         outputs, inputs = self.entry.shape
         bits = untile_outputs(self.read_rows(0, outputs), 0, outputs)["codes"][:, :inputs]
         return bits.view(FLOAT_DTYPES[encoding.float_type]).astype(np.float32)
+
+    def _gather(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """A row is spread all through its tile, so whole tiles are read, a few at a time."""
+        tiles, lanes = np.divmod(rows, TILE_OUTPUTS)
+        distinct, places = np.unique(tiles, return_inverse=True)
+        arrays = {}
+        for name, (leaf, file) in self.arrays.items():
+            arrays[name] = np.empty((len(rows), leaf.shape[1]), leaf.dtype)
+            count = ceil_div(WINDOW_BYTES, leaf.chunk_bytes)
+            for first in range(0, len(distinct), count):
+                data = file.read_scattered(distinct[first : first + count] * leaf.chunk_bytes, leaf.chunk_bytes)
+                own = (places >= first) & (places < first + count)
+                arrays[name][own] = data.view(leaf.dtype).reshape(-1, *leaf.shape[1:])[
+                    places[own] - first, :, lanes[own]
+                ]
+        return arrays
+
+    def _announce(self, rows: np.ndarray) -> None:
+        for leaf, file in self.arrays.values():
+            file.announce(np.unique(rows // TILE_OUTPUTS) * leaf.chunk_bytes, leaf.chunk_bytes)
 
     def _read(self, name: str, tiles: range | None) -> np.ndarray:
         leaf, file = self.arrays[name]

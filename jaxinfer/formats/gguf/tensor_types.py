@@ -36,6 +36,17 @@ class TensorType:
         arrays = {name: source.tiled(fields[name]).view(spec.dtype) for name, spec in specs.items()}
         return QuantizedTensor(arrays, self.encoding, outputs, inputs)
 
+    def untiled(self, rows: np.ndarray) -> blocks.Rows:
+        """The same rows as `pack.assemble` takes them, without the cost of padding a few to a tile."""
+        if self.rearrange is None:
+            return {"codes": rows.view(f"u{self.block_bytes}")}
+        fields = self.rearrange(blocks.Blocks(rows.reshape(1, 1, -1, self.block_bytes)))
+        specs = self.encoding.array_specs(1, self.block_inputs)
+        return {
+            name: np.ascontiguousarray(fields[name].T).view(spec.dtype).reshape(len(rows), -1)
+            for name, spec in specs.items()
+        }
+
     def decode(self, rows: np.ndarray) -> np.ndarray:
         """The same rows as float32."""
         if self.rearrange is None:

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from jaxinfer.errors import CheckpointError
-from jaxinfer.formats.checkpoint import StoredTensor
+from jaxinfer.formats.checkpoint import RowReader, StoredTensor
 from jaxinfer.formats.files import ModelFile
 from jaxinfer.formats.gguf.header import Header, TensorEntry, damaged
 from jaxinfer.formats.gguf.tensor_types import TENSOR_TYPES, TensorType, type_name
@@ -16,6 +16,8 @@ from jaxinfer.quant.pack import pack_dense
 from jaxinfer.quant.tensor import QuantizedTensor
 
 _MAX_DIMENSION = 1 << 24
+_MAX_MATRIX_ROWS = (1 << 31) - 1
+"""A table of n-grams has hundreds of millions."""
 
 
 @dataclass(frozen=True)
@@ -78,9 +80,15 @@ class FileTensor:
         return values if self.file_rows is None else values[self.file_rows(np.arange(len(values)))]
 
     def stored(self) -> StoredTensor:
-        return StoredTensor(
-            self.shape, self.type.encoding, self.file.name, self.nbytes, self.read_rows, self.read_values
+        reader = RowReader(
+            self.read_rows,
+            lambda rows: self.type.untiled(self.file.read_scattered(self._offsets(rows), self.row_bytes)),
+            lambda rows: self.file.announce(self._offsets(rows), self.row_bytes),
         )
+        return StoredTensor(self.shape, self.type.encoding, self.file.name, self.nbytes, reader, self.read_values)
+
+    def _offsets(self, rows: np.ndarray) -> np.ndarray:
+        return self.offset + (rows if self.file_rows is None else self.file_rows(rows)) * self.row_bytes
 
     def _read_bytes(self, start: int, stop: int) -> np.ndarray:
         data = self.file.read_array(self.offset + start * self.row_bytes, np.uint8, (stop - start) * self.row_bytes)
@@ -124,7 +132,9 @@ def _locate(entry: TensorEntry, header: Header) -> FileTensor:
             f"{header.file.name}: tensor {entry.name} has the type {type_name(entry.type_number)}, which is not "
             f"supported. Get another quantization of the model. The supported types are {supported}."
         )
-    if not all(0 < size <= _MAX_DIMENSION for size in entry.shape) or entry.shape[-1] % tensor_type.block_inputs:
+    limits = (_MAX_MATRIX_ROWS, _MAX_DIMENSION) if len(entry.shape) == 2 else (_MAX_DIMENSION,) * len(entry.shape)
+    is_possible = all(0 < size <= limit for size, limit in zip(entry.shape, limits, strict=True))
+    if not is_possible or entry.shape[-1] % tensor_type.block_inputs:
         raise damaged(
             header.file, f"tensor {entry.name} of type {tensor_type.name} cannot have the shape {entry.shape}"
         )

@@ -70,10 +70,7 @@ class Cluster:
     def share(self, step: Step) -> None:
         """The other hosts need no sampling settings: only rank 0's tokens count."""
         if self._leads:
-            chunks = [
-                [list(c.token_ids), c.first_position, [list(table) for table in c.page_tables], c.unsettled]
-                for c in step.chunks
-            ]
+            chunks = list(map(self._message_for, step.chunks))
             for rank in self._links:
                 self._send(rank, [chunks, [readout.row for readout in step.readouts]])
 
@@ -81,7 +78,12 @@ class Cluster:
         """What rank 0 shares, until it stops."""
         while (message := self._next_message()) != "stop":
             chunks, rows = message
-            yield Step([Chunk(*chunk) for chunk in chunks], [Readout(row) for row in rows])
+            yield Step([_chunk_from(*chunk) for chunk in chunks], [Readout(row) for row in rows])
+
+    def _message_for(self, chunk: Chunk) -> list[Any]:
+        start, tables = chunk.first_position, self.layout.model.decoder.tables
+        earlier_ids = chunk.known_ids[max(start - max((table.look_back for table in tables), default=0), 0) : start]
+        return [list(chunk.token_ids), start, list(map(list, chunk.page_tables)), chunk.unsettled, list(earlier_ids)]
 
     def give_up(self, cause: BaseException) -> None:
         """After a failed step the hosts are out of step, and the next collective would add up unrelated numbers."""
@@ -129,3 +131,9 @@ class Cluster:
             self.lost.set_result(error)
             logger.error("%s", error)  # At once, since JAX may abort this process before the error is raised.
         self._inbox.put(error)
+
+
+def _chunk_from(token_ids: list[int], start: int, pages: list[list[int]], unsettled: int, earlier: list[int]) -> Chunk:
+    """Of the ids before the chunk, only those that a table looks back at are sent."""
+    known_ids = [0] * (start - len(earlier)) + earlier if earlier else []
+    return Chunk(token_ids, start, pages, unsettled, known_ids=known_ids)

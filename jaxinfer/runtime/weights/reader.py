@@ -24,7 +24,7 @@ from jaxinfer.planner.estimates import MOST_LOADING_THREADS
 from jaxinfer.progress import loading_progress
 from jaxinfer.quant.encoding import TILE_OUTPUTS, UNTILED_ARRAYS, ceil_div, round_up
 from jaxinfer.quant.pack import assemble
-from jaxinfer.quant.slicing import join_untiled, slice_inputs, untile_outputs
+from jaxinfer.quant.slicing import slice_inputs
 from jaxinfer.quant.tensor import QuantizedTensor
 from jaxinfer.runtime import host_memory
 from jaxinfer.runtime.devices import DeviceGroup
@@ -187,7 +187,7 @@ def _taking_gathered_inputs(tensor: QuantizedTensor, inputs: Division, padded_in
 
 def read_rows(stored: StoredTensor, rows: Sequence[int]) -> QuantizedTensor:
     """A small matrix made of these rows of a large one."""
-    pieces = {row: untile_outputs(stored.read_rows(row, row + 1), 0, 1) for row in set(rows)}
-    return assemble(
-        stored.encoding, stored.stored_inputs or stored.shape[1], **join_untiled([pieces[row] for row in rows])
-    )
+    distinct, places = np.unique(rows, return_inverse=True)
+    gathered = stored.gather_rows(distinct)
+    arrays = {name: array if name in UNTILED_ARRAYS else array[places] for name, array in gathered.items()}
+    return assemble(stored.encoding, stored.stored_inputs or stored.shape[1], **arrays)

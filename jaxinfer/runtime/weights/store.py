@@ -23,6 +23,7 @@ from jaxinfer.runtime.stages import Stage
 from jaxinfer.runtime.weights.disk import PackedFile, open_or_pack
 from jaxinfer.runtime.weights.packed_folder import PackedFolder
 from jaxinfer.runtime.weights.reader import Pieces, WeightReader, read_rows
+from jaxinfer.runtime.weights.tables import TableFeed
 
 Weights = tuple[jax.Array, ...]
 Loaded = dict[tuple[Weight | WeightStack, DeviceGroup], Weights]
@@ -44,6 +45,7 @@ class WeightStore:
         self._held: dict[Stage, Weights] = {}
         self._files: dict[Stage, PackedFile] = {}
         self._checkpoint_files = KeptFiles()
+        self.tables: list[TableFeed] = []
         self._slots: deque[np.ndarray] = deque()
         self._pins = host_memory.Pins(devices.groups[0].tracing_device.client) if layout.platform == "cuda" else None
         self._fetcher = ThreadPoolExecutor(1, "jaxinfer-fetch")
@@ -57,6 +59,7 @@ class WeightStore:
         """What is in `loaded` is shared and not read again, as by a tied head. The rest is added to it."""
         layout = self._layout
         self._homes = {stage: self._devices.at(layout.home(stage.first_part)) for stage in stages}
+        self.tables = [TableFeed(each, layout.token_buckets[-1]) for each in layout.model.open_tables()]
         folder = PackedFolder(cache_folder(), layout.model.checkpoint)
         on_disk = [stage for stage in stages if stage.tier == "disk" and not stage.reads_checkpoint]
         self._files = {stage: PackedFile(folder, layout.model, stage, self._homes[stage]) for stage in on_disk}
@@ -77,8 +80,8 @@ class WeightStore:
     def close(self) -> None:
         self._fetcher.shutdown(cancel_futures=True)
         self._ahead = self._last_result = None
-        for file in self._files.values():
-            file.close()
+        for each in [*self._files.values(), *self.tables]:
+            each.close()
         self._checkpoint_files.close()
         if self._pins:
             self._pins.release()

@@ -34,7 +34,7 @@ async function showPlan() {
   const [models, plan] = await Promise.all(["v1/models", "plan"].map(async (path) => (await call(path)).json()));
   const { devices, host, disk } = plan;
   const cacheBytes = (device) => device.kv_cache_bytes + device.state_bytes;
-  const diskBytes = disk.weights_bytes + disk.checkpoint_bytes;
+  const diskBytes = disk.weights_bytes + disk.checkpoint_bytes + disk.table_bytes;
   const bars = devices.map((device) =>
     memoryBar(device.name, device, [
       ["weights", "Weights", device.weights_bytes],

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from jaxinfer.formats.gguf.tensor_types import TENSOR_TYPES
+from jaxinfer.models.tables import RowFormat, Table
 from jaxinfer.quant.decode import dequantize
+from jaxinfer.quant.slicing import untile_outputs
 
 every_type = pytest.mark.parametrize("number", TENSOR_TYPES, ids=lambda number: TENSOR_TYPES[number].name)
 
@@ -34,6 +36,16 @@ def test_repacked_blocks_decode_to_what_gguf_gives(number):
     assert {name: (array.shape, array.dtype) for name, array in tensor.arrays.items()} == specs
     np.testing.assert_array_equal(rows, original)
     np.testing.assert_array_equal(TENSOR_TYPES[number].decode(rows), expected)
+    np.testing.assert_equal(TENSOR_TYPES[number].untiled(rows[3:6]), untile_outputs(tensor, 3, 6))
+
+
+@pytest.mark.parametrize(("name", "inputs"), [("F16", 35), ("Q4_0", 160), ("Q6_K", 256), ("MXFP4", 96)])
+def test_rows_of_a_table_decode_to_what_gguf_gives(name, inputs):
+    kind = gguf.GGMLQuantizationType[name]
+    rows, ours = random_rows(kind.value, 6, inputs, np.random.default_rng(0)), TENSOR_TYPES[kind.value]
+    form = RowFormat(Table(("table",), 6, inputs, rows_per_token=2), ours.encoding)
+    found = jax.jit(form.decode)(form.pack(ours.untiled(rows)).reshape(3, -1))
+    np.testing.assert_allclose(found, gguf.dequantize(rows, kind).reshape(3, -1), rtol=1e-6)
 
 
 @every_type
