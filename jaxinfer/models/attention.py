@@ -1,6 +1,7 @@
 """Grouped-query attention over the paged cache."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,11 @@ from jaxtyping import Array, Float
 from jaxinfer.models.batch import Batch
 from jaxinfer.models.block import Block
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.models.layers import Contract, Expand, Norm
+from jaxinfer.models.layers import Contract, Expand, Norm, parameter
 from jaxinfer.models.rope import Rope
 from jaxinfer.models.sharding import divide
 from jaxinfer.models.state import PagedState
-from jaxinfer.models.weights import Axis, Heads, Matrix, matrix
+from jaxinfer.models.weights import Axis, Heads, Matrix, Vector, matrix
 from jaxinfer.ops.workspace import AttentionShape, Need
 from jaxinfer.quant.kv import KVPages
 
@@ -32,7 +33,8 @@ class Attention(Block):
     """With `reads`, it has no keys or values of its own, and attends to the cache of that earlier layer.
 
     With no `rope`, it knows no positions. If it is `gated`, the projection gives each head's query and then as many
-    values again, whose sigmoid scales that head's result.
+    values again, whose sigmoid scales that head's result. `sinks` holds a logit for each head, along
+    `heads.queries(1)`, that takes a share of the softmax and adds no value.
     """
 
     def __init__(
@@ -51,6 +53,8 @@ class Attention(Block):
         window: int | None = None,
         reads: "Attention | None" = None,
         gated: bool = False,
+        soft_cap: float | None = None,
+        sinks: Vector | None = None,
     ) -> None:
         hidden, heads = Axis("hidden", config.hidden_size), heads or heads_of(config)
         queries = heads.queries(2 * heads.size if gated else heads.size)
@@ -64,7 +68,7 @@ class Attention(Block):
         self.qk_norms = nnx.List(qk_norms or ())
         self.state = reads.state if reads else PagedState(scope, heads.keys(), window)
         self.ropes, self.heads, self.scale = (rope,) if rope else (), heads, scale or heads.size**-0.5
-        self.gated = gated
+        self.gated, self.soft_cap, self.sinks = gated, soft_cap, parameter(sinks)
 
     def __call__(
         self, x: Float[Array, "tokens hidden"], pages: KVPages, batch: Batch
@@ -77,11 +81,16 @@ class Attention(Block):
         for rope in self.ropes:
             vectors[:2] = (rope(y, batch.rotations(rope)) for y in vectors[:2])
         paging = batch.paging(self.state)
-        attended, pages = self.ops.attend(vectors[0], vectors[1:], pages, paging, self.scale, self.state.window)
+        if (sinks := self.sinks.get_value()) is not None:
+            sinks = jnp.broadcast_to(sinks, vectors[0].shape[:2])
+        attended, pages = self.ops.attend(
+            vectors[0], vectors[1:], pages, paging, self.scale, self.state.window, soft_cap=self.soft_cap, sinks=sinks
+        )
         if self.gated:
             attended = (attended * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(attended.dtype)
         return self.output(attended.reshape(len(x), -1), batch.live_rows), pages
 
     def needs(self, devices: int) -> tuple[Need, ...]:
         heads, kv_heads = (divide(axis, devices).width for axis in (self.heads.queries(1), self.heads.keys(1)))
-        return (AttentionShape(heads, kv_heads, self.heads.size, self.state.window),)
+        shape = AttentionShape(heads, kv_heads, self.heads.size, self.state.window)
+        return (replace(shape, soft_cap=self.soft_cap, has_sinks=self.sinks.get_value() is not None),)

@@ -29,6 +29,8 @@ class PagedState:
     """The first block to declare a name owns the state, and later ones share it. Equal layers stay equal."""
     keys: Axis
     window: int | None = None
+    value_width: int | None = None
+    """Makes it a latent cache, which stores only keys. A value is this many of its key's first numbers."""
 
     @property
     def pool(self) -> Pool:
@@ -36,9 +38,9 @@ class PagedState:
 
     def arrays(self, entries: int, cache_type: CacheType, devices: int) -> Any:
         heads = divide(self.keys, devices).width // self.keys.head_size
-        specs = page_specs(cache_type, entries, heads, self.keys.head_size)
+        specs = page_specs(cache_type, entries, heads, self.keys.head_size, latent=self.value_width is not None)
         dimension = 1 if self.keys.name in SHARDED_AXES else None
-        return KVPages({name: Sharded(spec, dimension) for name, spec in specs.items()}, cache_type)
+        return KVPages({name: Sharded(spec, dimension) for name, spec in specs.items()}, cache_type, self.value_width)
 
 
 @dataclass(frozen=True)

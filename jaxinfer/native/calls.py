@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxinfer.quant.codebooks import LATTICES, lattice_points, table_values
 from jaxinfer.quant.encoding import BLOCK_INPUTS, TILE_OUTPUTS, Encoding, ceil_div
-from jaxinfer.quant.kv import KVPages
+from jaxinfer.quant.kv import KVPages, Scoring
 from jaxinfer.quant.tensor import QuantizedTensor
 
-RECORD_VERSION = 2
+RECORD_VERSION = 3
 
 _KINDS = ("dense", "affine", "table", "lattice", "mixed")
 _STORAGES = ("float32", "bfloat16", "float16", "int8", "fp8_e4m3", "fp8_e5m2")
@@ -81,8 +81,9 @@ def attention_call(
     page_table: Any,
     query_starts: Any,
     context_lengths: Any,
-    scale: float,
-    window: int | None,
+    scoring: Scoring,
+    sinks: Any | None = None,
+    relative_bias: Any | None = None,
 ) -> Call:
     tokens, heads, head_dim = queries.shape
     pool_pages, kv_heads, _, cached_dim = pages.arrays["keys"].shape
@@ -93,11 +94,17 @@ def attention_call(
             f"Queries {queries.shape}, keys {pages.arrays['keys'].shape}, page table {page_table.shape}, "
             f"query starts {query_starts.shape} and context lengths {context_lengths.shape} do not fit together."
         )
-    sizes = tokens, heads, kv_heads, head_dim, sequences, max_pages, pool_pages, min(window or _NO_WINDOW, _NO_WINDOW)
-    record = struct.pack("9if", *sizes, _STORAGES.index(pages.cache_type), scale)
+    terms = [array for array in (sinks, relative_bias) if array is not None]
+    value_dim = pages.value_width or head_dim
+    if value_dim > head_dim or any(array.shape[:2] != (tokens, heads) or array.dtype != np.float32 for array in terms):
+        raise ValueError(f"Queries {queries.shape} do not fit values of {value_dim}, or the float32 sinks and bias.")
+    sizes = tokens, heads, kv_heads, head_dim, value_dim, sequences, max_pages, pool_pages
+    options = pages.value_width is not None, sinks is not None, 0 if relative_bias is None else relative_bias.shape[2]
+    window, storage = min(scoring.window or _NO_WINDOW, _NO_WINDOW), _STORAGES.index(pages.cache_type)
+    record = struct.pack("13i2f", *sizes, window, *options, storage, scoring.scale, scoring.soft_cap or 0)
     cache = [pages.arrays[name] for name in _CACHE_ARRAYS if name in pages.arrays]
-    operands = [queries, page_table, query_starts, context_lengths, *cache]
-    return Call("jaxinfer_paged_attention", record, operands, queries.shape, scratch_bytes=0)
+    operands = [queries, page_table, query_starts, context_lengths, *cache, *terms]
+    return Call("jaxinfer_paged_attention", record, operands, (tokens, heads, value_dim), scratch_bytes=0)
 
 
 def recurrence_call(rows: Sequence[Any], state: Any, runs: Sequence[Any], *, delta: bool) -> Call:

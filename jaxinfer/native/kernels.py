@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxinfer.native import library
 from jaxinfer.native.calls import Call, attention_call, matmul_call, recurrence_call
-from jaxinfer.quant.kv import KVPages
+from jaxinfer.quant.kv import KVPages, Scoring
 from jaxinfer.quant.tensor import QuantizedTensor
 
 
@@ -53,9 +53,13 @@ class NativeKernels:
         *,
         scale: float,
         window: int | None,
-    ) -> Float[Array, "tokens heads head_dim"]:
+        soft_cap: float | None = None,
+        sinks: Float[Array, "tokens heads"] | None = None,
+        relative_bias: Float[Array, "tokens heads extent"] | None = None,
+    ) -> Float[Array, "tokens heads value_dim"]:
         table, starts, lengths = (array.astype(jnp.int32) for array in (page_table, query_starts, context_lengths))
-        call = attention_call(queries.astype(jnp.float32), pages, table, starts, lengths, scale, window)
+        scoring = Scoring(scale, window, soft_cap)
+        call = attention_call(queries.astype(jnp.float32), pages, table, starts, lengths, scoring, sinks, relative_bias)
         return run(call).astype(queries.dtype)
 
     def recurrence(

@@ -72,12 +72,19 @@ class Kernels(Protocol):
         *,
         scale: float,
         window: int | None,
-    ) -> Float[Array, "tokens heads head_dim"]:
+        soft_cap: float | None = None,
+        sinks: Float[Array, "tokens heads"] | None = None,
+        relative_bias: Float[Array, "tokens heads extent"] | None = None,
+    ) -> Float[Array, "tokens heads value_dim"]:
         """Causal attention for a ragged batch whose keys and values are already in `pages`.
 
         Sequence `s` owns rows `query_starts[s]` to `query_starts[s + 1]`: the last of its `context_lengths[s]` tokens.
         Unused sequences come last, with no rows and no context. Rows past the last sequence's give zeros.
         A token sees itself and the `window - 1` tokens before it. Entries of `page_table` that no token sees are 0.
+
+        A score is `scale * dot(query, key)`, then `soft_cap * tanh(score / soft_cap)`, and then gains the entry of
+        `relative_bias` for the key's distance, if that is under the extent. A sink is one more score in the softmax,
+        with a value of zero. Both arrays are float32. Heads may be 512 wide, and a latent cache's keys 576.
         """
         ...
 

@@ -16,7 +16,7 @@ from jaxinfer.ops.loops import zeros_after
 from jaxinfer.pallas.recurrence_maths import Rows
 from jaxinfer.quant.decode import decode_tiles
 from jaxinfer.quant.encoding import TILE_OUTPUTS, UNTILED_ARRAYS, ceil_div
-from jaxinfer.quant.kv import KVPages
+from jaxinfer.quant.kv import KVPages, Scoring
 from jaxinfer.quant.tensor import QuantizedTensor
 
 # Weights decoded at a time: what stays in a CPU's cache, and what hides the launches of a GPU.
@@ -76,9 +76,13 @@ class ReferenceKernels:
         *,
         scale: float,
         window: int | None,
-    ) -> Float[Array, "tokens heads head_dim"]:
+        soft_cap: float | None = None,
+        sinks: Float[Array, "tokens heads"] | None = None,
+        relative_bias: Float[Array, "tokens heads extent"] | None = None,
+    ) -> Float[Array, "tokens heads value_dim"]:
         operands = queries.astype(self._carried_type(queries.dtype))
-        batch = reference_attention.Operands(operands, pages, page_table, query_starts, context_lengths, scale, window)
+        sequences, scoring = (page_table, query_starts, context_lengths), Scoring(scale, window, soft_cap)
+        batch = reference_attention.Operands(operands, pages, *sequences, scoring, sinks, relative_bias)
         return reference_attention.attend(batch, self.platform).astype(queries.dtype)
 
     @partial(jax.jit, static_argnames=("self", "delta"))

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxinfer.ops.loops import zeros_after
 from jaxinfer.quant.encoding import PAGE_TOKENS
-from jaxinfer.quant.kv import KVPages, decode_stored
+from jaxinfer.quant.kv import KVPages, Scoring, decode_stored
 
 _MASKED = -1e30
 
@@ -34,14 +34,16 @@ class Operands:
     page_table: Int[Array, "sequences max_pages"]
     query_starts: Int[Array, " sequences_plus_1"]
     context_lengths: Int[Array, " sequences"]
-    scale: float
-    window: int | None
+    scoring: Scoring
+    sinks: Float[Array, "tokens heads"] | None
+    relative_bias: Float[Array, "tokens heads extent"] | None
 
 
-def attend(batch: Operands, platform: str) -> Float[Array, "tokens heads head_dim"]:
+def attend(batch: Operands, platform: str) -> Float[Array, "tokens heads value_dim"]:
     row_counts = jnp.diff(batch.query_starts)
     is_short = row_counts <= SHORT_ROWS
-    out = zeros_after(batch.queries, batch.queries.shape, batch.queries.dtype)
+    tokens, heads, head_dim = batch.queries.shape
+    out = zeros_after(batch.queries, (tokens, heads, batch.pages.value_width or head_dim), batch.queries.dtype)
     out = _attend_sequences(batch, jnp.where(is_short, row_counts, 0), SHORT_BLOCKING[platform], out)
     if len(out) > SHORT_ROWS:
         out = _attend_sequences(batch, jnp.where(is_short, 0, row_counts), LONG_BLOCKING[platform], out)
@@ -61,28 +63,30 @@ def _attend_sequences(batch: Operands, row_counts: Array, blocking: Blocking, ou
         live = offsets < row_counts[sequences, None]
         rows = jnp.where(live, batch.query_starts[sequences, None] + offsets, tokens)
         positions = jnp.where(live, (batch.context_lengths - row_counts)[sequences, None] + offsets, -1)
-        queries = batch.queries.at[rows].get(mode="clip")
-        return out.at[rows].set(_attend_blocks(batch, queries, sequences, positions, blocking.pages), mode="drop")
+        return out.at[rows].set(_attend_blocks(batch, rows, sequences, positions, blocking.pages), mode="drop")
 
     return lax.fori_loop(0, -(-block_ends[-1] // lanes), write_blocks, out)
 
 
 def _attend_blocks(
     batch: Operands,
-    queries: Float[Array, "lanes rows heads head_dim"],
+    batch_rows: Int[Array, "lanes rows"],
     sequences: Int[Array, " lanes"],
     positions: Int[Array, "lanes rows"],
     run_pages: int,
-) -> Float[Array, "lanes rows heads head_dim"]:
+) -> Float[Array, "lanes rows heads value_dim"]:
     """Online softmax. A row whose position is negative sees nothing."""
+    queries, (scale, window, soft_cap) = batch.queries.at[batch_rows].get(mode="clip"), batch.scoring
     lanes, rows, heads, head_dim = queries.shape
+    value_dim = batch.pages.value_width or head_dim
     kv_heads = batch.pages.arrays["keys"].shape[1]
     run_pages = min(run_pages, batch.page_table.shape[1])
     grouped = queries.reshape(lanes, rows, kv_heads, heads // kv_heads, head_dim)
     precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else lax.Precision.DEFAULT
-    oldest = jnp.zeros_like(positions) if batch.window is None else jnp.maximum(positions - batch.window + 1, 0)
+    oldest = jnp.zeros_like(positions) if window is None else jnp.maximum(positions - window + 1, 0)
     first_pages = oldest[:, 0] // PAGE_TOKENS
     page_counts = jnp.max(positions, axis=1) // PAGE_TOKENS + 1 - first_pages
+    head_numbers = jnp.arange(heads).reshape(kv_heads, 1, -1)
 
     def add_run(run: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         largest, total, weighted = state
@@ -90,12 +94,19 @@ def _attend_blocks(
         page_ids = batch.page_table.at[sequences[:, None], table_columns].get(mode="clip")
         key_positions = table_columns[:, :1, None] * PAGE_TOKENS + jnp.arange(run_pages * PAGE_TOKENS)
         visible = (key_positions <= positions[..., None]) & (key_positions >= oldest[..., None])
-        keys, values = (_read_pages(batch.pages, name, page_ids, queries.dtype) for name in ("key", "value"))
+        keys = _read_pages(batch.pages, "key", page_ids, queries.dtype)
+        is_latent = batch.pages.value_width is not None
+        values = keys[..., :value_dim] if is_latent else _read_pages(batch.pages, "value", page_ids, queries.dtype)
         # A weight of zero would not silence a NaN that another sequence left behind.
         values = jnp.where(jnp.any(visible, axis=1)[:, None, :, None], values, 0)
 
         scores = jnp.einsum("lrhgd,lhkd->lhrgk", grouped, keys, precision=precision, preferred_element_type=jnp.float32)
-        scores = jnp.where(visible[:, None, :, None], scores * batch.scale, -jnp.inf)
+        scores = scores * scale if soft_cap is None else jnp.tanh(scores * (scale / soft_cap)) * soft_cap
+        if batch.relative_bias is not None:
+            distances = (positions[..., None] - key_positions)[:, None, :, None]
+            biases = batch.relative_bias.at[batch_rows[:, None, :, None, None], head_numbers[..., None], distances]
+            scores += biases.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        scores = jnp.where(visible[:, None, :, None], scores, -jnp.inf)
         new_largest = jnp.maximum(largest, jnp.max(scores, axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_largest), jnp.exp(largest - new_largest)
         update = jnp.einsum(
@@ -108,9 +119,12 @@ def _attend_blocks(
         return new_largest, total * decay + jnp.sum(weights, axis=-1, keepdims=True), weighted * decay + update
 
     shape = (lanes, kv_heads, rows, heads // kv_heads)
-    state = jnp.full((*shape, 1), _MASKED), jnp.zeros((*shape, 1)), jnp.zeros((*shape, head_dim))
+    state = jnp.full((*shape, 1), _MASKED), jnp.zeros((*shape, 1)), jnp.zeros((*shape, value_dim))
+    if batch.sinks is not None:  # The softmax starts from the sink.
+        sinks = batch.sinks.at[batch_rows[:, None, :, None], head_numbers].get(mode="clip")
+        state = sinks[..., None], jnp.ones((*shape, 1)), state[2]
     _, total, weighted = lax.fori_loop(0, -(-jnp.max(page_counts) // run_pages), add_run, state)
-    return (weighted / total).swapaxes(1, 2).reshape(queries.shape).astype(queries.dtype)
+    return (weighted / total).swapaxes(1, 2).reshape(lanes, rows, heads, value_dim).astype(queries.dtype)
 
 
 def _read_pages(

@@ -59,6 +59,10 @@ class AttentionUse(NamedTuple):
     head_dim: int
     cache_type: CacheType
     window: int | None
+    value_width: int | None = None
+    soft_cap: float | None = None
+    has_sinks: bool = False
+    bias_extent: int = 0
 
 
 def random_floats(shape: tuple[int, ...], dtype: str, seed: int = 0) -> np.ndarray:
@@ -110,8 +114,8 @@ def random_batch(use: AttentionUse, sequences: Sequence[tuple[int, int]], tokens
             return random.integers(-127, 128, shape, stored)
         return random.uniform(0.005, 0.02, shape).astype(stored)
 
-    specs = page_specs(use.cache_type, int(page_counts.sum()), use.kv_heads, use.head_dim)
-    pages = KVPages({name: fill(*spec) for name, spec in specs.items()}, use.cache_type)
+    specs = page_specs(use.cache_type, int(page_counts.sum()), use.kv_heads, use.head_dim, latent=bool(use.value_width))
+    pages = KVPages({name: fill(*spec) for name, spec in specs.items()}, use.cache_type, use.value_width)
     starts = np.cumsum([0, *rows], dtype=np.int32)
     return random_floats((tokens, use.heads, use.head_dim), dtype), pages, page_table, starts, contexts
 

@@ -114,16 +114,29 @@ class Ops:
         return self._on_each(local, (self._tensor_partition(table, "output"), P()), P())(table, ids)
 
     def attend(
-        self, queries: Array, new: Sequence[Array], pages: KVPages, paging: Paging, scale: float, window: int | None
-    ) -> tuple[Float[Array, "tokens heads head_dim"], KVPages]:
-        """`new` is the keys and values to store first, or nothing where another layer has stored them."""
+        self,
+        queries: Array,
+        new: Sequence[Array],
+        pages: KVPages,
+        paging: Paging,
+        scale: float,
+        window: int | None,
+        *,
+        soft_cap: float | None = None,
+        sinks: Float[Array, "tokens heads"] | None = None,
+        relative_bias: Float[Array, "tokens heads extent"] | None = None,
+    ) -> tuple[Float[Array, "tokens heads value_dim"], KVPages]:
+        """`new` is the keys and any values to store first, or nothing where another layer has stored them."""
+        attend = partial(self.kernels.paged_attention, scale=scale, window=window, soft_cap=soft_cap)
 
-        def local(queries: Array, new: Sequence[Array], pages: KVPages, paging: Paging) -> tuple[Array, KVPages]:
-            pages = write_pages(pages, new[0], new[1], paging.places) if new else pages
-            return self.kernels.paged_attention(queries, pages, *paging[1:], scale=scale, window=window), pages
+        def local(rows: Any, new: Sequence[Array], pages: KVPages, paging: Paging) -> tuple[Array, KVPages]:
+            queries, sinks, relative_bias = rows
+            if new:
+                pages = write_pages(pages, new[0], None if pages.value_width else new[1], paging.places)
+            return attend(queries, pages, *paging[1:], sinks=sinks, relative_bias=relative_bias), pages
 
-        heads = P(None, self.axis)
-        return self._on_each(local, (heads, heads, heads, P()), (heads, heads))(queries, new, pages, paging)
+        heads, rows = P(None, self.axis), (queries, sinks, relative_bias)
+        return self._on_each(local, (heads, heads, heads, P()), (heads, heads))(rows, new, pages, paging)
 
     def recur(self, rows: Sequence[Array], state: Array, runs: Runs, *, delta: bool) -> tuple[Array, Array]:
         """`rows` are the first five operands of `Kernels.recurrence`. Like the state, they are divided by head."""

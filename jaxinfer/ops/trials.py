@@ -87,7 +87,12 @@ def attention_trial(use: AttentionUse, rows: int, dtype: str) -> Trial:
     def operands() -> tuple:
         return random_batch(use, [(1, 700), (rows - 2, rows + 19)], rows, dtype)
 
-    return Trial("paged_attention", use, rows, dtype, operands, {"scale": use.head_dim**-0.5, "window": use.window})
+    settings: dict[str, Any] = {"scale": use.head_dim**-0.5, "window": use.window, "soft_cap": use.soft_cap}
+    if use.has_sinks:
+        settings["sinks"] = 3 * random_floats((rows, use.heads), "float32", seed=1)
+    if use.bias_extent:
+        settings["relative_bias"] = random_floats((rows, use.heads, use.bias_extent), "float32", seed=2)
+    return Trial("paged_attention", use, rows, dtype, operands, settings)
 
 
 def recurrence_trial(shape: RecurrenceShape, rows: int) -> Trial:

@@ -48,9 +48,16 @@ class AttentionShape:
     kv_heads: int
     head_dim: int
     window: int | None
+    value_width: int | None = None
+    soft_cap: float | None = None
+    has_sinks: bool = False
+    bias_extent: int = 0
+    """The start-up check tries the kernel with these four, so a block declares all that it passes."""
 
     def workspace_bytes(self, backend: BackendName, platform: str, tokens: int, sequences: int) -> int:
-        return attention_workspace_bytes(
+        """The relative bias is counted here too, with the copy of it that decodes beside a prompt get."""
+        biases = (tokens + sequences) * self.heads * self.bias_extent
+        return _FLOAT32_BYTES * biases + attention_workspace_bytes(
             backend, platform=platform, tokens=tokens, heads=self.heads, kv_heads=self.kv_heads, head_dim=self.head_dim
         )
 

@@ -27,19 +27,28 @@ from jaxinfer.pallas.tiles import (
     power_of_two_above,
 )
 from jaxinfer.quant.encoding import PAGE_TOKENS, ceil_div
-from jaxinfer.quant.kv import KVPages, decode_stored
+from jaxinfer.quant.kv import KVPages, Scoring, decode_stored
 
 # Finite, so that a row which has seen no key yet computes no NaN.
 _NO_SCORE = -1e30
 # A dot sums over at least this many values.
 _LEAST_DOT_LENGTH = 16
+_LOG2_E = math.log2(math.e)
 _EXPONENT_BITS = {"fp8_e4m3": 4, "fp8_e5m2": 5}
+
+
+class Queries(NamedTuple):
+    """What each pair of a token and a head brings."""
+
+    vectors: Float[Array, "tokens heads head_dim"]
+    sinks: Float[Array, "tokens heads"] | None
+    relative_bias: Float[Array, "tokens heads extent"] | None
 
 
 class Operands(NamedTuple):
     """Arrays outside the kernel, references inside it."""
 
-    queries: Float[Array, "tokens heads head_dim"]
+    queries: Queries
     pages: KVPages
     page_table: Int[Array, "sequences max_pages"]
     context_lengths: Int[Array, " sequences"]
@@ -48,28 +57,27 @@ class Operands(NamedTuple):
 
 
 def paged_attention(
-    queries: Float[Array, "tokens heads head_dim"],
+    queries: Queries,
     pages: KVPages,
     page_table: Int[Array, "sequences max_pages"],
     query_starts: Int[Array, " sequences_plus_1"],
     context_lengths: Int[Array, " sequences"],
-    scale: float,
-    window: int | None,
+    scoring: Scoring,
     card: Card,
     interpret: bool,
-) -> Float[Array, "tokens heads head_dim"]:
-    tokens = len(queries)
+) -> Float[Array, "tokens heads value_dim"]:
+    tokens = len(queries.vectors)
     first_rows, row_counts = query_starts[:-1], jnp.diff(query_starts)
     operands = Operands(queries, _in_16_bits(pages), page_table, context_lengths, first_rows, row_counts)
-    launch = partial(_launch, scale=scale, window=window, card=card, interpret=interpret)
-    if tokens <= DECODE_TOKENS or queries.dtype == jnp.float32:
+    launch = partial(_launch, scoring=scoring, card=card, interpret=interpret)
+    if tokens <= DECODE_TOKENS or queries.vectors.dtype == jnp.float32:
         out = launch(operands, "decode")
     else:
         # A decode would leave a prompt's tile nearly empty, so decodes get a launch of their own, a row to a sequence.
         is_decode = row_counts == 1
         out = launch(operands._replace(row_counts=jnp.where(is_decode, 0, row_counts)), "prompt")
         decodes = operands._replace(
-            queries=queries.at[first_rows].get(mode="clip"),
+            queries=jax.tree.map(lambda array: array.at[first_rows].get(mode="clip"), queries),
             first_rows=jnp.arange(len(row_counts), dtype=jnp.int32),
             row_counts=is_decode.astype(jnp.int32),
         )
@@ -91,26 +99,27 @@ def _in_16_bits(pages: KVPages) -> KVPages:
 
 
 def _launch(
-    operands: Operands, purpose: str, *, scale: float, window: int | None, card: Card, interpret: bool
-) -> Float[Array, "tokens heads head_dim"]:
+    operands: Operands, purpose: str, *, scoring: Scoring, card: Card, interpret: bool
+) -> Float[Array, "tokens heads value_dim"]:
     """Rows that belong to no sequence are left undefined."""
-    queries = operands.queries
+    queries, window = operands.queries.vectors, scoring.window
     tokens, heads, head_dim = queries.shape
+    value_dim = operands.pages.value_width or head_dim
     kv_heads = operands.pages.arrays["keys"].shape[1]
     sequences, max_pages = operands.page_table.shape
     group = heads // kv_heads
     value_bytes = max(queries.dtype.itemsize, operands.pages.arrays["keys"].dtype.itemsize)
     in_bytes = operands.pages.arrays["keys"].shape[-1] < head_dim
-    tile = attention_tile(card, purpose, group, head_dim, value_bytes, in_bytes)
+    tile = attention_tile(card, purpose, group, max(value_dim, head_dim - value_dim), value_bytes, in_bytes)
     full_blocks = ceil_div(tokens * group, tile.rows)
     longest_context = max_pages * PAGE_TOKENS if window is None else min(max_pages * PAGE_TOKENS, window + tokens)
     splits = context_splits(card, tile, full_blocks * kv_heads, longest_context)
 
     means, log_totals = triton.launch(
-        partial(_kernel, tile=tile, scale=scale, window=window, ptx=Ptx(card.capability, interpret)),
+        partial(_kernel, tile=tile, scoring=scoring, ptx=Ptx(card.capability, interpret)),
         (operands,),
         (
-            jax.ShapeDtypeStruct((splits, *queries.shape), queries.dtype if splits == 1 else jnp.float32),
+            jax.ShapeDtypeStruct((splits, tokens, heads, value_dim), queries.dtype if splits == 1 else jnp.float32),
             jax.ShapeDtypeStruct((splits, tokens, heads), jnp.float32),
         ),
         name=f"{purpose}_attention",
@@ -128,30 +137,20 @@ def _join_splits(means: Float[Array, "splits tokens heads head_dim"], log_totals
 
 
 def _kernel(
-    operands: Operands,
-    results: tuple[jax.Ref, jax.Ref],
-    *,
-    tile: AttentionTile,
-    scale: float,
-    window: int | None,
-    ptx: Ptx,
+    operands: Operands, results: tuple[jax.Ref, jax.Ref], *, tile: AttentionTile, scoring: Scoring, ptx: Ptx
 ) -> None:
     block, kv_head, split = (pl.program_id(axis) for axis in range(3))
     means, log_totals = results
-    splits, _, heads, head_dim = means.shape
-    group = heads // operands.pages.arrays["keys"].shape[1]
+    splits, _, heads, _ = means.shape
+    group, window = heads // operands.pages.arrays["keys"].shape[1], scoring.window
     share = find_share(block, operands.row_counts, tile.rows, rows_per_count=group)
 
     @pl.when(share.run_rows > 0)
     def attend_share() -> None:
-        rows = share.first_row + triton.count(tile.rows)
-        is_live = rows < share.run_rows
-        tokens = triton.load(operands.first_rows, share.run) + lax.div(rows, group)
-        query_heads = kv_head * group + lax.rem(rows, group)
-        # An 8-bit cache is read in two parts, the even dimensions and the odd ones.
-        columns, parts = _columns(operands.pages), head_dim // operands.pages.arrays["keys"].shape[-1]
-        places = [(tokens[:, None], query_heads[:, None], parts * columns + part) for part in range(parts)]
-        mask = is_live[:, None] & (parts * columns < head_dim)
+        numbers = share.first_row + triton.count(tile.rows)
+        is_live = numbers < share.run_rows
+        tokens = triton.load(operands.first_rows, share.run) + lax.div(numbers, group)
+        query_heads = kv_head * group + lax.rem(numbers, group)
 
         earlier = triton.load(operands.context_lengths, share.run) - lax.div(share.run_rows, group)
         end = earlier + lax.div(jnp.minimum(share.first_row + tile.rows, share.run_rows) - 1, group) + 1
@@ -159,11 +158,18 @@ def _kernel(
         keys = _Keys(operands, share.run, kv_head, start, end, ptx)
         steps = _split_steps(keys, tile.keys, split, splits)
 
-        queries = [triton.load(operands.queries, *place, mask=mask) for place in places]
-        mean, log_total = _attend(queries, earlier + lax.div(rows, group), keys, steps, tile.keys, scale, window)
-        for place, part in zip(places, mean, strict=True):
+        rows = _Rows(tokens, query_heads, earlier + lax.div(numbers, group), is_live)
+        mean, log_total = _attend(rows, keys, steps, tile.keys, scoring, is_first_split=split == 0)
+        for (place, mask), part in zip(_places(operands, rows, _spans(operands)[0]), mean, strict=True):
             triton.store(means, split, *place, values=part, mask=mask & (steps[0] < steps[1]))
         triton.store(log_totals, split, tokens, query_heads, values=log_total, mask=is_live)
+
+
+class _Rows(NamedTuple):
+    tokens: Int[Array, " rows"]
+    heads: Int[Array, " rows"]
+    positions: Int[Array, " rows"]
+    is_live: Bool[Array, " rows"]
 
 
 class _Keys(NamedTuple):
@@ -185,62 +191,98 @@ def _split_steps(keys: _Keys, step_keys: int, split: Array, splits: int) -> tupl
 
 
 def _attend(
-    queries: list[Float[Array, "rows columns"]],
-    query_positions: Int[Array, " rows"],
-    keys: _Keys,
-    steps: tuple[Array, Array],
-    step_keys: int,
-    scale: float,
-    window: int | None,
+    rows: _Rows, keys: _Keys, steps: tuple[Array, Array], step_keys: int, scoring: Scoring, *, is_first_split: Array
 ) -> tuple[list[Float[Array, "rows columns"]], Float[Array, " rows"]]:
     """The softmax-weighted mean of the values, and the base-2 logarithm of the weights' total."""
-    pages = keys.operands.pages
-    is_scaled, dtype = pages.cache_type == "int8", queries[0].dtype
+    operands, spans = keys.operands, _spans(keys.operands)
+    pages, (vectors, sinks, _) = operands.pages, operands.queries
+    is_scaled, is_latent, dtype = pages.cache_type == "int8", pages.value_width is not None, vectors.dtype
+    places = [place for span in spans for place in _places(operands, rows, span)]
+    queries = [triton.load(vectors, *place, mask=mask) for place, mask in places]
+    value_parts = len(places) // len(spans)
 
     def add_step(step: Array, state: tuple[Array, Array, list[Array]]) -> tuple[Array, Array, list[Array]]:
         largest, total, weighted = state
         positions = step * step_keys + triton.count(step_keys)
         is_seen = (positions >= keys.start) & (positions < keys.end)
-        page_ids = triton.load(keys.operands.page_table, keys.sequence, lax.div(positions, PAGE_TOKENS), mask=is_seen)
+        page_ids = triton.load(operands.page_table, keys.sequence, lax.div(positions, PAGE_TOKENS), mask=is_seen)
         slots = page_ids, keys.kv_head, lax.rem(triton.count(step_keys), PAGE_TOKENS)
 
-        parts = zip(queries, _read_vectors(keys, "keys", slots, is_seen, dtype), strict=True)
-        scores = reduce(jnp.add, (triton.dot(query, key, 1, 1) for query, key in parts))
-        factor = scale * math.log2(math.e)
-        if is_scaled:
-            scores *= factor / INTEGER_UNIT * triton.load(pages.arrays["key_scales"], *slots, mask=is_seen)[None]
-        else:
-            scores *= factor
-        ages = query_positions[:, None] - positions[None]
-        scores = jnp.where(ages >= 0 if window is None else (ages >= 0) & (ages < window), scores, -jnp.inf)
+        def unit(name: str) -> Array:
+            return 1 / INTEGER_UNIT * triton.load(pages.arrays[name], *slots, mask=is_seen)[None]
+
+        key_parts = [part for span in spans for part in _read_vectors(keys, "keys", span, slots, is_seen, dtype)]
+        products = reduce(jnp.add, (triton.dot(*pair, 1, 1) for pair in zip(queries, key_parts, strict=True)))
+        key_unit = unit("key_scales") if is_scaled else 1.0
+        scores = _scores(products, key_unit, rows, positions, operands.queries, scoring)
 
         new_largest = jnp.maximum(largest, jnp.max(scores, axis=1))
         weights, decay = jnp.exp2(scores - new_largest[:, None]), jnp.exp2(largest - new_largest)
         total = total * decay + jnp.sum(weights, axis=1)
         if is_scaled:  # Dividing by the unit here also keeps small weights out of float16's subnormal range.
-            weights *= 1 / INTEGER_UNIT * triton.load(pages.arrays["value_scales"], *slots, mask=is_seen)[None]
-        parts = zip(weighted, _read_vectors(keys, "values", slots, is_seen, dtype), strict=True)
-        weighted = [part * decay[:, None] + triton.dot(weights.astype(dtype), values, 1, 0) for part, values in parts]
+            weights *= key_unit if is_latent else unit("value_scales")
+        values = (
+            key_parts[:value_parts] if is_latent else _read_vectors(keys, "values", spans[0], slots, is_seen, dtype)
+        )
+        parts = zip(weighted, values, strict=True)
+        weighted = [part * decay[:, None] + triton.dot(weights.astype(dtype), value, 1, 0) for part, value in parts]
         return new_largest, total, weighted
 
-    rows, zeros = len(query_positions), [jnp.zeros(part.shape, jnp.float32) for part in queries]
-    state = jnp.full(rows, _NO_SCORE, jnp.float32), jnp.zeros(rows, jnp.float32), zeros
-    largest, total, weighted = lax.fori_loop(*steps, add_step, state)
+    largest, total = jnp.full(len(rows.tokens), _NO_SCORE, jnp.float32), jnp.zeros(len(rows.tokens), jnp.float32)
+    if sinks is not None:  # The first split's softmax starts from the sink.
+        own = _LOG2_E * triton.load(sinks, rows.tokens, rows.heads, mask=rows.is_live)
+        largest, total = jnp.where(is_first_split, own, largest), jnp.where(is_first_split, 1.0, total)
+    zeros = [jnp.zeros(part.shape, jnp.float32) for part in queries[:value_parts]]
+    largest, total, weighted = lax.fori_loop(*steps, add_step, (largest, total, zeros))
     total = jnp.maximum(total, 1)  # The largest weight is one, if there was any.
     return [part * (1 / total)[:, None] for part in weighted], largest + jnp.log2(total)
 
 
-def _columns(pages: KVPages) -> Int[Array, "1 columns"]:
-    return triton.count(max(_LEAST_DOT_LENGTH, power_of_two_above(pages.arrays["keys"].shape[-1])))[None]
+def _scores(
+    products: Float[Array, "rows keys"],
+    unit: Array | float,
+    rows: _Rows,
+    key_positions: Int[Array, " keys"],
+    queries: Queries,
+    scoring: Scoring,
+) -> Float[Array, "rows keys"]:
+    """In powers of two, and minus infinity for a key that the row does not see."""
+    scale, window, soft_cap = scoring
+    if soft_cap is None:
+        scores = products * (scale * _LOG2_E * unit)
+    else:
+        scores = jnp.tanh(products * (scale / soft_cap * unit)) * (soft_cap * _LOG2_E)
+    ages = rows.positions[:, None] - key_positions[None]
+    if (bias := queries.relative_bias) is not None:
+        is_near = rows.is_live[:, None] & (ages >= 0) & (ages < bias.shape[-1])
+        scores += _LOG2_E * triton.load(bias, rows.tokens[:, None], rows.heads[:, None], ages, mask=is_near)
+    return jnp.where(ages >= 0 if window is None else (ages >= 0) & (ages < window), scores, -jnp.inf)
+
+
+def _spans(operands: Operands) -> list[range]:
+    """The stored columns of a value, and then any more that a key has. Each is padded to a power of two by itself."""
+    stored, head_dim = operands.pages.arrays["keys"].shape[-1], operands.queries.vectors.shape[-1]
+    cut = (operands.pages.value_width or head_dim) * stored // head_dim
+    return [span for span in (range(cut), range(cut, stored)) if span]
+
+
+def _columns(span: range) -> Int[Array, "1 columns"]:
+    return span.start + triton.count(max(_LEAST_DOT_LENGTH, power_of_two_above(len(span))))[None]
+
+
+def _places(operands: Operands, rows: _Rows, span: range) -> list[tuple[tuple[Array, ...], Array]]:
+    """Indexes and a mask for a span of queries or results. An 8-bit cache has two parts: even and odd dimensions."""
+    parts, columns = operands.queries.vectors.shape[-1] // operands.pages.arrays["keys"].shape[-1], _columns(span)
+    mask = rows.is_live[:, None] & (columns < span.stop)
+    return [((rows.tokens[:, None], rows.heads[:, None], parts * columns + part), mask) for part in range(parts)]
 
 
 def _read_vectors(
-    keys: _Keys, name: str, slots: tuple[Array, Array, Array], is_seen: Bool[Array, " keys"], dtype: jnp.dtype
+    keys: _Keys, name: str, span: range, slots: tuple[Array, ...], is_seen: Bool[Array, " keys"], dtype: jnp.dtype
 ) -> list[Float[Array, "keys columns"]]:
     """An int8 cache gives multiples of `INTEGER_UNIT`."""
-    pages, (page_ids, kv_head, offsets) = keys.operands.pages, slots
-    columns = _columns(pages)
-    mask = is_seen[:, None] & (columns < pages.arrays[name].shape[-1])
+    pages, (page_ids, kv_head, offsets), columns = keys.operands.pages, slots, _columns(span)
+    mask = is_seen[:, None] & (columns < span.stop)
     stored = triton.load(pages.arrays[name], page_ids[:, None], kv_head, offsets[:, None], columns, mask=mask)
     if pages.cache_type != "int8" and pages.cache_type not in _EXPONENT_BITS:
         return [decode_stored(stored, pages.cache_type, dtype)]

@@ -8,12 +8,12 @@ import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.pallas.attention import paged_attention
+from jaxinfer.pallas.attention import Queries, paged_attention
 from jaxinfer.pallas.matmul import matmul
 from jaxinfer.pallas.recurrence import recurrence
 from jaxinfer.pallas.recurrence_maths import Rows
 from jaxinfer.pallas.tiles import Card, card_of
-from jaxinfer.quant.kv import KVPages
+from jaxinfer.quant.kv import KVPages, Scoring
 from jaxinfer.quant.tensor import QuantizedTensor
 
 
@@ -47,7 +47,7 @@ class PallasKernels:
     ) -> Float[Array, "rows padded_outputs"]:
         return matmul(x, weights, None, rows_per_expert, out_dtype, self.card, self.interpret)
 
-    @partial(jax.jit, static_argnames=("self", "scale", "window"))
+    @partial(jax.jit, static_argnames=("self", "scale", "window", "soft_cap"))
     def paged_attention(
         self,
         queries: Float[Array, "tokens heads head_dim"],
@@ -58,9 +58,14 @@ class PallasKernels:
         *,
         scale: float,
         window: int | None,
-    ) -> Float[Array, "tokens heads head_dim"]:
-        sequences = page_table, query_starts, context_lengths
-        return paged_attention(queries, pages, *sequences, scale, window, self.card, self.interpret)
+        soft_cap: float | None = None,
+        sinks: Float[Array, "tokens heads"] | None = None,
+        relative_bias: Float[Array, "tokens heads extent"] | None = None,
+    ) -> Float[Array, "tokens heads value_dim"]:
+        rows, scoring = Queries(queries, sinks, relative_bias), Scoring(scale, window, soft_cap)
+        return paged_attention(
+            rows, pages, page_table, query_starts, context_lengths, scoring, self.card, self.interpret
+        )
 
     @partial(jax.jit, static_argnames=("self", "delta"))
     def recurrence(

@@ -1,7 +1,7 @@
-"""One layer's paged KV cache, and how keys and values are stored in it."""
+"""One layer's paged KV cache: how keys and values are stored in it, and how keys are scored."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,24 +30,36 @@ class KVPages:
 
     An int8 cache also has float32 `key_scales` and `value_scales`, `[pages, kv_heads, PAGE_TOKENS]`.
     Slots past a sequence's end hold what another sequence left there, possibly NaN, and must not affect a result.
+    A latent cache has no arrays of values: a value is the first `value_width` numbers of its key.
     """
 
     arrays: dict[str, Any]
     cache_type: CacheType = field(metadata={"static": True})
+    value_width: int | None = field(default=None, metadata={"static": True})
 
 
-def page_specs(cache_type: CacheType, pages: int, kv_heads: int, head_dim: int) -> dict[str, ArraySpec]:
+class Scoring(NamedTuple):
+    """The settings of `Kernels.paged_attention`, which defines them."""
+
+    scale: float
+    window: int | None = None
+    soft_cap: float | None = None
+
+
+def page_specs(
+    cache_type: CacheType, pages: int, kv_heads: int, head_dim: int, *, latent: bool = False
+) -> dict[str, ArraySpec]:
     vectors = ArraySpec((pages, kv_heads, PAGE_TOKENS, head_dim), np.dtype(_VALUE_AND_STORAGE[cache_type][1]))
     specs = {"keys": vectors, "values": vectors}
     if cache_type == "int8":
         specs["key_scales"] = specs["value_scales"] = ArraySpec(vectors.shape[:-1], np.dtype(np.float32))
-    return specs
+    return {name: spec for name, spec in specs.items() if not (latent and name.startswith("value"))}
 
 
 def write_pages(
     pages: KVPages,
     keys: Float[Array, "tokens kv_heads head_dim"],
-    values: Float[Array, "tokens kv_heads head_dim"],
+    values: Float[Array, "tokens kv_heads head_dim"] | None,
     slots: Int[Array, " tokens"],
 ) -> KVPages:
     """Stores each token at `page * PAGE_TOKENS + offset`. A negative slot stores nothing."""
@@ -59,12 +71,13 @@ def write_pages(
 
     updates = {}
     updates["keys"], updates["key_scales"] = _encode(keys, pages.cache_type)
-    updates["values"], updates["value_scales"] = _encode(values, pages.cache_type)
+    if values is not None:
+        updates["values"], updates["value_scales"] = _encode(values, pages.cache_type)
     written = {}
     for name, array in pages.arrays.items():
         flat = array.reshape(row_count, *array.shape[3:])
         written[name] = set_rows(flat, rows, updates[name].reshape(-1, *array.shape[3:])).reshape(array.shape)
-    return KVPages(written, pages.cache_type)
+    return replace(pages, arrays=written)
 
 
 def set_rows(array: Array, rows: Int[Array, " count"], values: Array) -> Array:

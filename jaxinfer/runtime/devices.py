@@ -167,7 +167,7 @@ class Devices:
                 for tokens in layout.token_buckets
             },
             attention=[
-                AttentionUse(need.heads, need.kv_heads, need.head_dim, layout.cache_type, need.window)
+                AttentionUse(**vars(need), cache_type=layout.cache_type)
                 for need in needs
                 if isinstance(need, AttentionShape)
             ],

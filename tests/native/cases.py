@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxinfer.native.calls import Call, attention_call, matmul_call, recurrence_call
 from jaxinfer.ops.workspace import RecurrenceShape
+from jaxinfer.quant.kv import Scoring
 from jaxinfer.quant.pack import assemble, pack_planes
-from tests.ops.attention_cases import CACHE_TYPES, attention_case
+from tests.ops.attention_cases import CACHE_TYPES, attention_case, random_terms
 from tests.ops.recurrence_cases import MIXED, recurrence_case
 from tests.random_tensors import ENCODINGS, random_experts, random_tensor
 
@@ -81,8 +82,13 @@ def _attention_cases():
     for sequences, heads, kv_heads, head_dim, cache_type, window in shapes:
         sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "cache_type": cache_type, "window": window}
         arguments, expected = attention_case(sequences, tokens=48, **sizes)
-        call = attention_call(*jax.device_get(arguments), head_dim**-0.5, window)
+        call = attention_call(*jax.device_get(arguments), Scoring(head_dim**-0.5, window))
         yield Case(f"attention {sizes}", call, expected, 10 * EXACT_ERROR)
+    terms, sizes = random_terms(48, 6, extent=30), {"heads": 6, "kv_heads": 1, "head_dim": 48, "value_width": 32}
+    arguments, expected = attention_case(short, tokens=48, cache_type="int8", window=None, terms=terms, **sizes)
+    scoring = Scoring(48**-0.5, soft_cap=terms.pop("soft_cap"))
+    call = attention_call(*jax.device_get(arguments), scoring, **terms)
+    yield Case("latent attention with every term", call, expected, 10 * EXACT_ERROR)
 
 
 def _recurrence_cases():

@@ -17,7 +17,16 @@ VALUE_TYPES = {
 CACHE_TYPES = [*VALUE_TYPES, "int8"]
 
 
-def attention_case(sequences, *, tokens, heads, kv_heads, head_dim, cache_type, window, dtype=np.float32):
+def random_terms(tokens, heads, extent):
+    """Every optional term of a score."""
+    random = np.random.default_rng(1)
+    sinks, bias = random.normal(2, 2, (tokens, heads)), random.normal(size=(tokens, heads, extent))
+    return {"soft_cap": 1.5, "sinks": sinks.astype(np.float32), "relative_bias": bias.astype(np.float32)}
+
+
+def attention_case(
+    sequences, *, tokens, heads, kv_heads, head_dim, cache_type, window, dtype=np.float32, value_width=None, terms=None
+):
     """`sequences` are pairs of new rows and context length. Returns the arguments and the expected result.
 
     Every slot that no token sees holds NaN.
@@ -25,13 +34,13 @@ def attention_case(sequences, *, tokens, heads, kv_heads, head_dim, cache_type, 
     random = np.random.default_rng(0)
     page_counts = [ceil_div(context, PAGE_TOKENS) for _, context in sequences]
     free_pages = iter(1 + random.permutation(sum(page_counts) + 2))
-    specs = page_specs(cache_type, sum(page_counts) + 3, kv_heads, head_dim)
+    specs = page_specs(cache_type, sum(page_counts) + 3, kv_heads, head_dim, latent=bool(value_width))
     arrays = {
         name: np.full(spec.nbytes, 0xFF, np.uint8).view(spec.dtype).reshape(spec.shape) for name, spec in specs.items()
     }
     page_table = np.zeros((len(sequences) + 2, max(page_counts, default=0) + 1), np.int32)
     queries = random.normal(size=(tokens, heads, head_dim)).astype(dtype)
-    expected = np.zeros(queries.shape)
+    expected = np.zeros((tokens, heads, value_width or head_dim))
     starts = np.cumsum([0] + [rows for rows, _ in sequences] + [0, 0]).astype(np.int32)
 
     for index, (rows, context) in enumerate(sequences):
@@ -39,16 +48,22 @@ def attention_case(sequences, *, tokens, heads, kv_heads, head_dim, cache_type, 
         for column in np.unique(seen // PAGE_TOKENS):
             page_table[index, column] = next(free_pages)
         slots = page_table[index, seen // PAGE_TOKENS], slice(None), seen % PAGE_TOKENS
-        keys, values = (_store(arrays, name, slots, cache_type, random) for name in ("key", "value"))
+        keys = _store(arrays, "key", slots, cache_type, random)
+        values = keys[..., :value_width] if value_width else _store(arrays, "value", slots, cache_type, random)
         keys, values = (np.repeat(vectors, heads // kv_heads, axis=1) for vectors in (keys, values))
         own = slice(starts[index], starts[index + 1])
         ages = np.arange(context - rows, context)[:, None] - seen
         scores = np.einsum("rhd,khd->hrk", queries[own].astype(np.float64), keys) * head_dim**-0.5
+        sink_weights = 0
+        if terms:
+            bias = np.pad(terms["relative_bias"][own], ((0, 0), (0, 0), (0, context))).swapaxes(0, 1)
+            scores = terms["soft_cap"] * np.tanh(scores / terms["soft_cap"]) + np.take_along_axis(bias, ages[None], 2)
+            sink_weights = np.exp(terms["sinks"][own].T[..., None])
         weights = np.where((ages >= 0) & (ages < (window or context)), np.exp(scores), 0)
-        expected[own] = np.einsum("hrk,khd->rhd", weights / weights.sum(axis=2, keepdims=True), values)
+        expected[own] = np.einsum("hrk,khd->rhd", weights / (weights.sum(2, keepdims=True) + sink_weights), values)
 
     lengths = np.array([context for _, context in sequences] + [0, 0], np.int32)
-    return jax.device_put((queries, KVPages(arrays, cache_type), page_table, starts, lengths)), expected
+    return jax.device_put((queries, KVPages(arrays, cache_type, value_width), page_table, starts, lengths)), expected
 
 
 def _store(arrays, name, slots, cache_type, random):

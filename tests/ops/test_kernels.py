@@ -9,7 +9,7 @@ from jaxinfer.ops import reference
 from jaxinfer.ops.backends import make_kernels
 from jaxinfer.pallas import triton
 from jaxinfer.quant.encoding import BLOCK_INPUTS, TILE_OUTPUTS
-from tests.ops.attention_cases import CACHE_TYPES, attention_case
+from tests.ops.attention_cases import CACHE_TYPES, attention_case, random_terms
 from tests.random_tensors import ENCODINGS, random_experts, random_tensor
 
 slow = pytest.mark.slow
@@ -60,7 +60,8 @@ def check_experts(kernels, backend, name, counts, rows, dtype, inputs=96):
 def check_attention(kernels, backend, sequences, dtype="float32", **settings):
     settings = {"heads": 6, "kv_heads": 2, "head_dim": 32, "cache_type": dtype, "window": None} | settings
     operands, expected = attention_case(sequences, dtype=jnp.dtype(dtype), **settings)
-    actual = kernels.paged_attention(*operands, scale=settings["head_dim"] ** -0.5, window=settings["window"])
+    scale, terms = settings["head_dim"] ** -0.5, settings.get("terms", {})
+    actual = kernels.paged_attention(*operands, scale=scale, window=settings["window"], **terms)
     assert actual.dtype == dtype
     assert_close(actual, expected, backend, dtype)
 
@@ -175,6 +176,31 @@ def test_any_heads_and_window_attend(kernels, backend, heads, kv_heads, head_dim
     shape = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
     sequences = [(35, 600), (1, 64), (9, 9)]
     check_attention(kernels, backend, sequences, "bfloat16", tokens=48, window=window, cache_type=cache_type, **shape)
+
+
+@pytest.mark.parametrize("backend", ["reference", "pallas", "native"])
+@pytest.mark.parametrize(
+    ("dtype", "cache_type", "window"), [("float32", "int8", None), pytest.param("float16", "float16", 40, marks=slow)]
+)
+def test_scores_are_capped_and_biased_and_share_the_softmax_with_a_sink(kernels, backend, dtype, cache_type, window):
+    """The first context is long enough to be split, and only one of its parts may count the sink."""
+    settings = {"terms": random_terms(48, 6, extent=30), "cache_type": cache_type, "window": window}
+    check_attention(kernels, backend, [(1, 900), (40, 75), (1, 1), (3, 16)], dtype, tokens=48, **settings)
+
+
+@pytest.mark.parametrize("backend", ["reference", "pallas", "native"])
+@pytest.mark.parametrize(
+    ("heads", "head_dim", "value_width", "cache_type"),
+    [
+        (4, 48, 32, "int8"),
+        pytest.param(20, 576, 512, "float16", marks=slow),
+        pytest.param(3, 28, 20, "fp8_e4m3", marks=slow),
+        pytest.param(8, 512, None, "float16", marks=slow),
+    ],
+)
+def test_latent_caches_and_the_widest_heads_attend(kernels, backend, heads, head_dim, value_width, cache_type):
+    shape = {"heads": heads, "kv_heads": 1, "head_dim": head_dim, "value_width": value_width}
+    check_attention(kernels, backend, [(1, 600), (33, 50)], "float16", tokens=36, cache_type=cache_type, **shape)
 
 
 @slow

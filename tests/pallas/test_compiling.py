@@ -9,7 +9,7 @@ import pytest
 
 from jaxinfer.errors import DoesNotFitError
 from jaxinfer.ops.backends import make_kernels
-from jaxinfer.ops.workspace import RecurrenceShape, attention_workspace_bytes, matmul_workspace_bytes
+from jaxinfer.ops.workspace import AttentionShape, RecurrenceShape, attention_workspace_bytes, matmul_workspace_bytes
 from jaxinfer.pallas import triton
 from jaxinfer.pallas.tiles import CARDS
 from jaxinfer.quant.kv import KVPages, page_specs, write_pages
@@ -137,6 +137,43 @@ def test_experts_compile(capability):
 )
 def test_attention_fits_in_shared_memory(capability, cache_type, head_dim, dtype):
     compile_attention(capability, cache_type, 256, head_dim, dtype)
+
+
+SPECIAL_ATTENTION = {
+    "wide": AttentionShape(32, 4, 512, None),
+    "latent": AttentionShape(20, 1, 576, None, value_width=512),
+    "every-term": AttentionShape(24, 8, 128, 1024, soft_cap=30.0, has_sinks=True, bias_extent=1024),
+}
+
+
+@slow
+@pytest.mark.parametrize("name", SPECIAL_ATTENTION)
+@pytest.mark.parametrize(
+    ("capability", "cache_type", "dtype"),
+    [
+        ((7, 5), "float16", "float16"),
+        ((8, 6), "bfloat16", "bfloat16"),
+        ((8, 6), "int8", "bfloat16"),
+        ((8, 6), "float32", "float32"),
+        ((9, 0), "bfloat16", "bfloat16"),
+    ],
+    ids=str,
+)
+def test_special_attention_fits_in_shared_memory_and_its_workspace(name, capability, cache_type, dtype):
+    shape, (backend, kernels), tokens = SPECIAL_ATTENTION[name], kernels_for(capability), 256
+    specs = page_specs(cache_type, 4096, shape.kv_heads, shape.head_dim, latent=bool(shape.value_width))
+    cache = KVPages({key: Shape(*spec) for key, spec in specs.items()}, cache_type, shape.value_width)
+    batch = Shape((24, 2048), "int32"), Shape((25,), "int32"), Shape((24,), "int32")
+    terms = {"sinks": (tokens, shape.heads), "relative_bias": (tokens, shape.heads, shape.bias_extent)}
+    terms = {key: Shape(sizes, "float32") for key, sizes in terms.items() if shape.has_sinks}
+
+    def attend(terms, *operands):
+        return kernels.paged_attention(*operands, scale=0.1, window=shape.window, soft_cap=shape.soft_cap, **terms)
+
+    compiled = compile_for(
+        capability, attend, terms, Shape((tokens, shape.heads, shape.head_dim), dtype), cache, *batch
+    )
+    assert compiled.memory_analysis().temp_size_in_bytes <= shape.workspace_bytes(backend, "cuda", tokens, 24)
 
 
 def test_an_fp8_cache_of_one_sequence_compiles_for_a_card_without_fp8():

@@ -17,6 +17,11 @@ def trials_for(dtype: str, rehearse: bool) -> list[Trial]:
     int4 = ENCODINGS["int4"]
     uses = [AttentionUse(8, 2, 128, cache_type, None) for cache_type in get_args(CacheType)]
     uses += [AttentionUse(7, 1, 80, "float16", 100), AttentionUse(2, 2, 256, "float16", None)]
+    uses += [
+        AttentionUse(8, 1, 512, "float16", None),
+        AttentionUse(20, 1, 576, "float16", None, value_width=512),
+        AttentionUse(8, 2, 64, "float16", 128, soft_cap=2.0, has_sinks=True, bias_extent=100),
+    ]
     recurrences = RecurrenceShape(6, 2, 128, 128, delta=True), RecurrenceShape(8, 1, 128, 80, delta=False)
     trials = [
         *(matmul_trial(int4, rows, dtype) for rows in (1, 16, 32, 64)),

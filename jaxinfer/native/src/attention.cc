@@ -40,6 +40,24 @@ float* thread_workspace(size_t floats) {
   return reinterpret_cast<float*>(bytes.data() + -reinterpret_cast<uintptr_t>(bytes.data()) % kCacheLineBytes);
 }
 
+Attention read_call(const void* record, const Buffer* operands) {
+  Attention call{};
+  static_cast<AttentionRecord&>(call) = *static_cast<const AttentionRecord*>(record);
+  call.queries = static_cast<const float*>(operands[0].data);
+  const Buffer* next = operands + 4;
+  const auto bytes = [&] { return static_cast<const char*>(next++->data); };
+  const auto floats = [&] { return static_cast<const float*>(next++->data); };
+  call.keys = bytes();
+  call.values = call.is_latent ? call.keys : bytes();
+  if (call.storage == Storage::kInt8) {
+    call.key_scales = floats();
+    call.value_scales = call.is_latent ? call.key_scales : floats();
+  }
+  if (call.has_sinks) call.sinks = floats();
+  if (call.bias_extent) call.relative_bias = floats();
+  return call;
+}
+
 const char* list_runs(const Attention& call, const Buffer* operands, std::vector<QueryRun>& runs) {
   const auto* page_table = static_cast<const int32_t*>(operands[1].data);
   const auto* query_starts = static_cast<const int32_t*>(operands[2].data);
@@ -75,19 +93,24 @@ void write_result(const Attention& call, const AttentionTask& task, float* parti
     return partial_at(partials + index * task.queries * (head_dim + 2), task.queries);
   };
   for (int query = 0; query < task.queries; ++query) {
-    float maximum = part(0).maxima[query], total = 0;
-    for (int index = 1; index < count; ++index) maximum = std::max(maximum, part(index).maxima[query]);
-    const auto share = [&](int index) { return count == 1 ? 1 : std::exp2(part(index).maxima[query] - maximum); };
-    for (int index = 0; index < count; ++index) total += share(index) * part(index).totals[query];
-
     const int number = task.first_query + query;
     const int64_t token = task.first_token + number / group;
-    float* out = result + (token * call.heads + task.kv_head * group + number % group) * head_dim;
-    std::fill_n(out, head_dim, 0.0f);
+    const int64_t row = token * call.heads + task.kv_head * group + number % group;
+
+    const float sink = call.has_sinks ? call.sinks[row] * kLog2E : -INFINITY;
+    float maximum = sink;
+    for (int index = 0; index < count; ++index) maximum = std::max(maximum, part(index).maxima[query]);
+    const bool is_alone = count == 1 && !call.has_sinks;
+    const auto share = [&](int index) { return is_alone ? 1 : std::exp2(part(index).maxima[query] - maximum); };
+    float total = call.has_sinks ? std::exp2(sink - maximum) : 0;
+    for (int index = 0; index < count; ++index) total += share(index) * part(index).totals[query];
+
+    float* out = result + row * call.value_dim;
+    std::fill_n(out, call.value_dim, 0.0f);
     for (int index = 0; index < count; ++index) {
       const float factor = share(index) / total;
       const float* sums = part(index).sums + query * head_dim;
-      for (int dim = 0; dim < head_dim; ++dim) out[dim] += factor * sums[dim];
+      for (int dim = 0; dim < call.value_dim; ++dim) out[dim] += factor * sums[dim];
     }
   }
 }
@@ -95,20 +118,11 @@ void write_result(const Attention& call, const AttentionTask& task, float* parti
 }  // namespace
 
 const char* paged_attention(const void* record, const Buffer* operands, float* result, Buffer) {
-  Attention call{*static_cast<const AttentionRecord*>(record),
-                 static_cast<const float*>(operands[0].data),
-                 static_cast<const char*>(operands[4].data),
-                 static_cast<const char*>(operands[5].data),
-                 nullptr,
-                 nullptr};
-  if (call.storage == Storage::kInt8) {
-    call.key_scales = static_cast<const float*>(operands[6].data);
-    call.value_scales = static_cast<const float*>(operands[7].data);
-  }
+  const Attention call = read_call(record, operands);
   std::vector<QueryRun> runs;
   if (const char* error = list_runs(call, operands, runs)) return error;
 
-  const int64_t token_floats = int64_t{call.heads} * call.head_dim;
+  const int64_t token_floats = int64_t{call.heads} * call.value_dim;
   const int live_tokens = static_cast<const int32_t*>(operands[2].data)[call.sequences];
   std::memset(result + live_tokens * token_floats, 0, (call.tokens - live_tokens) * token_floats * sizeof(float));
 

@@ -6,7 +6,7 @@
 namespace jaxinfer {
 
 // Raise it here and in calls.py with any change to the records: a checkout may find a library built from older sources.
-constexpr int kRecordVersion = 2;
+constexpr int kRecordVersion = 3;
 
 constexpr int kTileOutputs = 64;
 constexpr int kBlockInputs = 32;
@@ -72,18 +72,24 @@ struct MatmulRecord {
   int32_t weights;
 };
 
-// Operands: queries, page table, query starts, context lengths, keys, values, and an int8 cache's two scales.
+// Operands: queries, page table, query starts, context lengths, keys, values, an int8 cache's two scales, the sinks and
+// the relative bias. A latent cache has no values, nor their scales.
 struct AttentionRecord {
   int32_t tokens;
   int32_t heads;
   int32_t kv_heads;
   int32_t head_dim;
+  int32_t value_dim;
   int32_t sequences;
   int32_t max_pages;
   int32_t pool_pages;
   int32_t window;
+  int32_t is_latent;
+  int32_t has_sinks;
+  int32_t bias_extent;
   Storage storage;
   float scale;
+  float soft_cap;  // Zero for none.
 };
 
 // Operands: queries, keys, values, log decays, strengths, the state, query starts, sources, slots and settled ends.

@@ -14,6 +14,7 @@ constexpr int kMaxTaskQueries = 64;
 constexpr int kAttentionStepKeys = 64;
 constexpr int kMaxStripColumns = 64;
 constexpr int kCacheLineBytes = 64;
+constexpr float kLog2E = 1.44269504f;
 
 // One row's activations for one panel, as int8 with a scale per block.
 struct alignas(32) IntegerRun {
@@ -63,6 +64,8 @@ struct Attention : AttentionRecord {
   const char* values;
   const float* key_scales;
   const float* value_scales;
+  const float* sinks;
+  const float* relative_bias;
 };
 
 // Up to kMaxTaskQueries queries of one sequence and KV head, over a range of keys.
@@ -82,7 +85,7 @@ struct AttentionTask {
 struct PartialAttention {
   float* maxima;
   float* totals;
-  float* sums;  // [queries, head_dim]
+  float* sums;  // [queries, head_dim], of which the first value_dim count.
 };
 
 struct Recurrence : RecurrenceRecord {

@@ -8,7 +8,6 @@
 namespace jaxinfer::JAXINFER_ISA {
 
 constexpr int kMaxFewQueries = 12;
-constexpr float kLog2E = 1.44269504f;
 constexpr float kHidden = -__builtin_inff();
 // Finite, so that a query that has seen no key yet subtracts no infinity from another.
 constexpr float kNoMaximum = -3e38f;
@@ -23,10 +22,22 @@ struct Head {
   ALWAYS_INLINE int position(int query) const { return task.first_position + (task.first_query + query) / group(); }
   ALWAYS_INLINE int vector_bytes() const { return call.head_dim * bytes_of(kStorage); }
 
-  ALWAYS_INLINE const float* query(int query) const {
+  // Among the batch's pairs of a token and a head.
+  ALWAYS_INLINE int64_t row(int query) const {
     const int number = task.first_query + query;
     const int64_t token = task.first_token + number / group();
-    return call.queries + (token * call.heads + task.kv_head * group() + number % group()) * call.head_dim;
+    return token * call.heads + task.kv_head * group() + number % group();
+  }
+
+  ALWAYS_INLINE const float* query(int query) const { return call.queries + row(query) * call.head_dim; }
+
+  // Adds to one query's scores of keys `first` to `end`, which lie `stride` apart.
+  ALWAYS_INLINE void add_bias(int query, int first, int end, float* scores, int stride) const {
+    const float* biases = call.relative_bias + row(query) * call.bias_extent;
+    const int own = position(query);
+    for (int key = max(first, own - call.bias_extent + 1); key < min(end, own + 1); ++key) {
+      scores[(key - first) * stride] += biases[own - key] * kLog2E;
+    }
   }
 
   ALWAYS_INLINE int64_t slot(unsigned key) const {
@@ -40,6 +51,16 @@ struct Head {
     return key < task.end_key ? vector(cache, key) - from : 0;
   }
 };
+
+// Replaces scores, which are in powers of two, with cap * tanh(score / cap).
+ALWAYS_INLINE void cap_scores(float* scores, int count, float cap) {
+  for (int at = 0; at < count; at += kLanes) {
+    const Floats score = load<Floats>(scores + at);
+    const Floats decayed = exp2(max(score, -score) * (-2 / cap));
+    const Floats size = (1.0f - decayed) / (1.0f + decayed) * (cap * kLog2E);
+    store(scores + at, score < 0 ? -size : size);
+  }
+}
 
 // Scores one page, and fetches another. One vector of results covers kQueries queries of kLanes / kQueries keys.
 template <Storage kStorage, int kQueries>
@@ -69,7 +90,7 @@ NEVER_INLINE void score_page(const float* queries, const char* keys, int head_di
 }
 
 // Turns one query's scores of keys `first` to `end` into weights. It sees those from `first_seen` to `end_seen`.
-ALWAYS_INLINE void weigh_scores(float* scores, int first, int end, int first_seen, int end_seen, int head_dim,
+ALWAYS_INLINE void weigh_scores(float* scores, int first, int end, int first_seen, int end_seen, int value_dim,
                                 float& maximum, float& total, float* sums) {
   Floats largest = splat(maximum);
   for (int key = first; key < end; key += kLanes) {
@@ -82,7 +103,7 @@ ALWAYS_INLINE void weigh_scores(float* scores, int first, int end, int first_see
   const float new_maximum = max_lane(largest);
   if (new_maximum > maximum) {
     const Floats decay = exp2(splat(maximum - new_maximum));
-    for (int dim = 0; dim < head_dim; dim += kLanes) store(sums + dim, load<Floats>(sums + dim) * decay);
+    for (int dim = 0; dim < value_dim; dim += kLanes) store(sums + dim, load<Floats>(sums + dim) * decay);
     total *= decay[0];
     maximum = new_maximum;
   }
@@ -132,8 +153,11 @@ void attend_few(const Head<kStorage> head, const PartialAttention& out, float* q
       if (kStorage == Storage::kInt8) scale_page(call.key_scales, page, scores + page - first);
     }
     for (int query = 0; query < count; ++query) {
-      weigh_scores(scores + query * kAttentionStepKeys, first, end, first_seen[query], end_seen[query], head_dim,
-                   out.maxima[query], out.totals[query], out.sums + query * head_dim);
+      float* const own = scores + query * kAttentionStepKeys;
+      if (call.soft_cap) cap_scores(own, end - first, call.soft_cap);
+      if (call.bias_extent) head.add_bias(query, first, end, own, 1);
+      weigh_scores(own, first, end, first_seen[query], end_seen[query], call.value_dim, out.maxima[query],
+                   out.totals[query], out.sums + query * head_dim);
     }
     for (int page = first; page < end; page += kPageTokens) {
       if (kStorage == Storage::kInt8) scale_page(call.value_scales, page, scores + page - first);
@@ -143,7 +167,7 @@ void attend_few(const Head<kStorage> head, const PartialAttention& out, float* q
       const int64_t ahead_bytes = head.ahead_bytes(values, call.keys, key + kAttentionStepKeys);
       add_product<kStorage, kInMemory>(
           {out.sums, head_dim, scores + key - first, kAttentionStepKeys, 1, values, head_dim, keys, ahead_bytes}, count,
-          head_dim);
+          call.value_dim);
     }
   }
 }
@@ -194,7 +218,7 @@ inline void weigh_columns(QueryColumns& state, int column, int first, int end, c
   const Floats decay = exp2(old_maxima - maxima);
   store(state.maxima + column, maxima);
   store(state.totals + column, load<Floats>(state.totals + column) * decay + added);
-  for (float* sum = sums + column; sum < sums + call.head_dim * kMaxTaskQueries; sum += kMaxTaskQueries) {
+  for (float* sum = sums + column; sum < sums + call.value_dim * kMaxTaskQueries; sum += kMaxTaskQueries) {
     store(sum, load<Floats>(sum) * decay);
   }
 }
@@ -224,9 +248,13 @@ void attend_many(const Head<kStorage> head, const PartialAttention& out, float* 
     widen_vectors(head, call.keys, call.key_scales, first, end, vectors);
     std::memset(state.scores, 0, keys * sizeof state.scores[0]);
     add_product({state.scores[0], kStride, vectors, head_dim, 1, queries, kStride, head_dim}, keys, columns);
+    for (int key = 0; call.soft_cap && key < keys; ++key) cap_scores(state.scores[key], columns, call.soft_cap);
+    for (int query = 0; call.bias_extent && query < task.queries; ++query) {
+      head.add_bias(query, first, end, reinterpret_cast<float*>(state.scores) + query, kStride);
+    }
     for (int column = 0; column < columns; column += kLanes) weigh_columns(state, column, first, end, call, sums);
-    widen_vectors(head, call.values, call.value_scales, first, end, vectors);
-    add_product({sums, kStride, vectors, 1, head_dim, state.scores, kStride, keys}, head_dim, columns);
+    if (!call.is_latent) widen_vectors(head, call.values, call.value_scales, first, end, vectors);
+    add_product({sums, kStride, vectors, 1, head_dim, state.scores, kStride, keys}, call.value_dim, columns);
   }
 
   for (int query = 0; query < task.queries; ++query) {
@@ -238,7 +266,7 @@ void attend_many(const Head<kStorage> head, const PartialAttention& out, float* 
 inline void attend(const Attention& call, const AttentionTask& task, const PartialAttention& out, float* workspace) {
   const auto run = [&](auto storage) {
     const Head<storage> head{call, task};
-    const bool few = task.queries <= kMaxFewQueries && call.head_dim % kLanes == 0;
+    const bool few = task.queries <= kMaxFewQueries && call.head_dim % kLanes == 0 && call.value_dim % kLanes == 0;
     few ? attend_few(head, out, workspace) : attend_many(head, out, workspace);
   };
   if (call.storage == Storage::kInt8) return run(Stored<Storage::kInt8>{});
