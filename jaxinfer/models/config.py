@@ -33,6 +33,9 @@ class ConfigFields:
             self.reject(name, "a positive number")
         return float(value)
 
+    def optional_number(self, name: str) -> float | None:
+        return self.number(name) if self.has(name) else None
+
     def numbers(self, name: str, length: int) -> tuple[float, ...]:
         values = self._value(name, None)
         if not isinstance(values, list) or len(values) != length or not all(_is_number(v) and v > 0 for v in values):

@@ -2,6 +2,7 @@
 
 from jaxinfer.models.architectures import (
     cohere,
+    gemma2,
     gemma3,
     lfm2,
     llama,
@@ -19,6 +20,7 @@ from jaxinfer.models.architectures import (
 
 ARCHITECTURES = {
     "cohere": cohere.COHERE,
+    "gemma2": gemma2.GEMMA2,
     "gemma3": gemma3.GEMMA3,
     "gemma3_text": gemma3.GEMMA3,
     "lfm2": lfm2.LFM2,

@@ -12,7 +12,7 @@ from jaxinfer.models.config import ConfigFields, ModelConfig
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.models.feed_forward import gated_mlp
 from jaxinfer.models.layers import Norm, norm_scale
-from jaxinfer.models.rope import read_rope
+from jaxinfer.models.rope import Rope, read_rope
 
 LAYERS_OF_27B = 62
 
@@ -22,6 +22,11 @@ def build(config: ModelConfig) -> Decoder:
     full = {**by_kind.section("full_attention").values, **fields.section("rope_scaling").values}
     global_rope = read_rope(config, parameters=ConfigFields(full, "rope_scaling."))
     local_rope = read_rope(config, parameters=by_kind.section("sliding_attention"), base_field="rope_local_base_freq")
+    return gemma_decoder(config, global_rope, local_rope, qk_norms=True)
+
+
+def gemma_decoder(config: ModelConfig, global_rope: Rope, local_rope: Rope, *, qk_norms: bool) -> Decoder:
+    fields = config.fields
     bias, scale = fields.switch("attention_bias"), fields.number("query_pre_attn_scalar", 256) ** -0.5
 
     def norm(scope: str, width: int = config.hidden_size) -> Norm:
@@ -36,12 +41,10 @@ def build(config: ModelConfig) -> Decoder:
             local_rope if is_local else global_rope,
             qkv_bias=bias,
             output_bias=bias,
-            qk_norms=(
-                norm(f"{scope}.self_attn.q_norm", config.head_dim),
-                norm(f"{scope}.self_attn.k_norm", config.head_dim),
-            ),
+            qk_norms=[norm(f"{scope}.self_attn.{name}_norm", config.head_dim) for name in "qk" if qk_norms],
             scale=scale,
             window=config.sliding_window if is_local else None,
+            soft_cap=fields.optional_number("attn_logit_softcapping"),
         )
         mlp = gated_mlp(config, f"{scope}.mlp", activation_field="hidden_activation")
         before_attention, after_attention, before_mlp, after_mlp = (
@@ -53,11 +56,10 @@ def build(config: ModelConfig) -> Decoder:
             FeedForwardBlock(before_mlp, mlp, output_norm=after_mlp),
         ]
 
-    soft_cap = fields.number("final_logit_softcapping") if fields.has("final_logit_softcapping") else None
     return Decoder(
         Embedding(config, scale=config.hidden_size**0.5),
         [layer(index) for index in range(config.layer_count)],
-        Head(config, norm("model.norm"), soft_cap=soft_cap),
+        Head(config, norm("model.norm"), soft_cap=fields.optional_number("final_logit_softcapping")),
     )
 
 
