@@ -19,13 +19,13 @@ _FLOAT32_BYTES = 4
 
 
 class ShortConvolution(nnx.Module):
-    """Each channel becomes a weighted sum of its last `width` values.
+    """Each channel becomes a weighted sum of its last `width` values, which are `dilation` tokens apart.
 
     The stored weight is `[channels, 1, width]`, with the channels of `axes` one after another. Each axis is divided in
     its own way, so it has an input, a result and a tail of its own. A block that holds this declares its `state`.
     """
 
-    def __init__(self, scope: str, axes: Sequence[Axis], width: int, *, bias: bool = False) -> None:
+    def __init__(self, scope: str, axes: Sequence[Axis], width: int, *, bias: bool = False, dilation: int = 1) -> None:
         *firsts, channels = accumulate((axis.size for axis in axes), initial=0)
         ranges = list(zip(axes, firsts, strict=True))
         weights = [
@@ -34,15 +34,15 @@ class ShortConvolution(nnx.Module):
         ]
         biases = [Vector(f"{scope}.bias", axis, (channels,), "bias", first) for axis, first in ranges]
         self.weights, self.biases = parameter(tuple(weights)), parameter(tuple(biases) if bias else ())
-        self.state = tuple(SequenceState(f"{scope}.{index}", (width - 1, axis)) for index, axis in enumerate(axes))
-        self.axes, self.width = tuple(axes), width
+        self.axes, self.width, self.dilation, self.reach = tuple(axes), width, dilation, (width - 1) * dilation
+        self.state = tuple(SequenceState(f"{scope}.{index}", (self.reach, axis)) for index, axis in enumerate(axes))
 
     def __call__(
         self, inputs: Sequence[Float[Array, "tokens channels"]], tails: Sequence[Array], batch: Batch
     ) -> tuple[list[Float[Array, "tokens channels"]], tuple[Array, ...]]:
         """The results are float32, with no activation."""
-        rows, sequences, lags = jnp.arange(len(inputs[0])), jnp.arange(len(batch.slots)), range(self.width - 1, 0, -1)
-        earlier = [self._place(rows - lag, batch.sequence_of_row, batch) for lag in lags]
+        rows, sequences, lags = jnp.arange(len(inputs[0])), jnp.arange(len(batch.slots)), range(self.reach, 0, -1)
+        earlier = [self._place(rows - lag, batch.sequence_of_row, batch) for lag in lags[:: self.dilation]]
         kept = jnp.stack([self._place(batch.settled_ends - lag, sequences, batch) for lag in lags], axis=1)
         results, new_tails = [], []
         for x, tail, weight in zip(inputs, tails, self.weights.get_value(), strict=True):
@@ -58,12 +58,12 @@ class ShortConvolution(nnx.Module):
     def _place(self, rows: Int[Array, " n"], sequences: Int[Array, " n"], batch: Batch) -> Int[Array, " n"]:
         """Where each row is, once the tails follow the batch. A row before its sequence's first is in the tail."""
         offsets = rows - batch.query_starts[sequences]
-        return jnp.where(offsets >= 0, rows, len(batch.token_ids) + (sequences + 1) * (self.width - 1) + offsets)
+        return jnp.where(offsets >= 0, rows, len(batch.token_ids) + (sequences + 1) * self.reach + offsets)
 
     def scratch(self, devices: int) -> Scratch:
         """A token has its input beside the tails, and a result. A tail is read, joined to the inputs, and written."""
         row_bytes = _FLOAT32_BYTES * sum(divide(axis, devices).width for axis in self.axes)
-        return Scratch(2 * row_bytes, 3 * (self.width - 1) * row_bytes)
+        return Scratch(2 * row_bytes, 3 * self.reach * row_bytes)
 
 
 class GatedConvolution(Block):

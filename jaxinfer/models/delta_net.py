@@ -30,7 +30,7 @@ def read_heads(fields: ConfigFields) -> tuple[Heads, int]:
 
 
 class GatedDeltaNet(Block):
-    def __init__(self, config: ModelConfig, scope: str) -> None:
+    def __init__(self, config: ModelConfig, scope: str, *, sigmoid_gate: bool = False) -> None:
         fields, hidden = config.fields, Axis("hidden", config.hidden_size)
         heads, self.value_dim = read_heads(fields)
         values, each_head = heads.queries(self.value_dim), heads.queries(1)
@@ -45,7 +45,7 @@ class GatedDeltaNet(Block):
         )
         width = fields.count("linear_conv_kernel_dim", least=2, most=_WIDEST_CONVOLUTION)
         self.convolution = ShortConvolution(f"{scope}.conv1d", qkv, width)
-        self.heads, self.activation = heads, read_activation(config)
+        self.heads, self.activation, self.sigmoid_gate = heads, read_activation(config), sigmoid_gate
         self.log_rates = parameter(Vector(f"{scope}.A_log", each_head))
         self.step_biases = parameter(Vector(f"{scope}.dt_bias", each_head, role="bias"))
         self.norm = Norm(norm_scale(f"{scope}.norm", self.value_dim), fields.number("rms_norm_eps"))
@@ -64,7 +64,7 @@ class GatedDeltaNet(Block):
         log_decays = -jnp.exp(self.log_rates.get_value()) * jax.nn.softplus(steps + self.step_biases.get_value())
         rows = _unit(queries) * self.heads.size**-0.5, _unit(keys), values, log_decays, jax.nn.sigmoid(strengths)
         recalled, matrices = self.ops.recur(rows, state[0], batch.runs, delta=True)
-        gated = self.norm(recalled).reshape(len(x), -1) * jax.nn.silu(gates)
+        gated = self.norm(recalled).reshape(len(x), -1) * (jax.nn.sigmoid if self.sigmoid_gate else jax.nn.silu)(gates)
         return self.output(gated.astype(x.dtype), batch.live_rows), (matrices, *tails)
 
     def needs(self, devices: int) -> tuple[Need, ...]:
