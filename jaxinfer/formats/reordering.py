@@ -29,6 +29,22 @@ def take_outputs(tensor: StoredTensor, rows: np.ndarray) -> StoredTensor:
     )
 
 
+def take_inputs(tensor: StoredTensor, inputs: range) -> StoredTensor:
+    """The matrix made of these inputs, which are whole blocks of one that is not permuted."""
+    encoding = tensor.encoding
+    assert not (encoding.permuted or encoding.kind == "mixed" or math.gcd(inputs.start, inputs.stop) % BLOCK_INPUTS)
+    if encoding.group_size:
+        encoding = replace(encoding, group_size=math.gcd(encoding.group_size, inputs.start, inputs.stop))
+    return replace(
+        tensor,
+        shape=(tensor.shape[0], len(inputs)),
+        encoding=encoding,
+        stored_bytes=tensor.stored_bytes * len(inputs) // tensor.shape[1],
+        read_rows=lambda start, stop: slice_inputs(tensor.read_rows(start, stop), inputs, encoding),
+        read_values=lambda: tensor.read_values()[:, inputs],
+    )
+
+
 def reorder_inputs(tensor: StoredTensor, order: np.ndarray) -> StoredTensor:
     """The inputs are equal runs, of which run `i` is stored as run `order[i]`. The matrix must not be permuted yet.
 

@@ -1,5 +1,6 @@
 """The blocks that most decoders are made of: an embedding, the two halves of a layer, and a head."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -117,6 +118,17 @@ def _added(residual: Array, update: Array, scale: float) -> Array:
     return residual + update if scale == 1 else (residual + update.astype(jnp.float32) * scale).astype(residual.dtype)
 
 
+class _FinalNorm(Block):
+    kind = "head"
+
+    def __init__(self, norm: Callable[[Array], Array]) -> None:
+        self.norm = norm
+
+    def __call__(self, hidden: Hidden, state: None, batch: Batch) -> tuple[Hidden, None]:
+        normed = self.norm(hidden.residual)
+        return Hidden(normed, normed), None
+
+
 class Head(UsesOps):
     """It is given only the rows of `hidden` whose logits are wanted, so it is no block."""
 
@@ -125,14 +137,14 @@ class Head(UsesOps):
     def __init__(
         self,
         config: ModelConfig,
-        norm: Norm,
+        norm: Callable[[Array], Array],
         *,
         scope: str = HEAD,
         embedding_scope: str = EMBEDDING,
         scale: float = 1.0,
         soft_cap: float | None = None,
     ) -> None:
-        self.norm: Norm | None = norm
+        self.norm: Callable[[Array], Array] | None = norm
         table = _vocab_matrix(config, embedding_scope, "embedding")
         self.projection = Expand([table if config.tied_head else _vocab_matrix(config, scope, "head")])
         self.vocab_size, self.scale, self.soft_cap = config.vocab_size, scale, soft_cap
@@ -143,6 +155,12 @@ class Head(UsesOps):
 
     def final_state(self, hidden: Any) -> Float[Array, "rows hidden"]:
         return self.stream(hidden) if self.norm is None else self.norm(self.stream(hidden))
+
+    def final_block(self) -> Block:
+        """A block that leaves in `hidden.normed` what an MTP head starts from. This one takes over the head's norm."""
+        norm, self.norm = self.norm, None
+        assert norm is not None
+        return _FinalNorm(norm)
 
     def __call__(self, hidden: Any, rows: Rows = None) -> Float[Array, "rows vocab"]:
         logits = self.ops.gather(self.projection(self.final_state(hidden), rows, jnp.float32)[0])

@@ -30,19 +30,6 @@ class _Join(Block):
         return Hidden(self.projection(joined, batch.live_rows)[0]), None
 
 
-class _FinalNorm(Block):
-    """Leaves every row's final hidden state in `hidden.normed`, from where the next guess starts."""
-
-    kind = "head"
-
-    def __init__(self, norm: Norm) -> None:
-        self.norm = norm
-
-    def __call__(self, hidden: Hidden, state: None, batch: Batch) -> tuple[Hidden, None]:
-        normed = self.norm(hidden.residual)
-        return Hidden(normed, normed), None
-
-
 def mtp_decoder(config: ModelConfig, layer: Sequence[Block], norm: Callable[[str], Norm]) -> Decoder:
     """Around the head's one `layer`, with the model's own embedding and output matrix. `norm` takes a scope."""
     join = _Join(config.hidden_size, "mtp.fc", norm("mtp.pre_fc_norm_embedding"), norm("mtp.pre_fc_norm_hidden"))
@@ -50,10 +37,8 @@ def mtp_decoder(config: ModelConfig, layer: Sequence[Block], norm: Callable[[str
 
 
 def with_final_states(decoder: Decoder) -> Decoder:
-    """The same model, with its last norm moved out of the head, which sees only some rows."""
+    """The same model, whose blocks leave in `hidden.normed` every row's state for the next guess to start from."""
     head, blocks = decoder.head, list(decoder.blocks)
     layers = [blocks[start:stop] for start, stop in pairwise([0, *decoder.layer_ends])]
-    assert head.norm is not None
-    layers[-1].append(_FinalNorm(head.norm))
-    head.norm = None
+    layers[-1].append(head.final_block())
     return Decoder(decoder.embedding, layers, head)

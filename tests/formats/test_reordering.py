@@ -3,7 +3,7 @@ import pytest
 
 from jaxinfer.formats.checkpoint import StoredTensor
 from jaxinfer.formats.gguf.tensor_types import TENSOR_TYPES
-from jaxinfer.formats.reordering import reorder_inputs, take_outputs
+from jaxinfer.formats.reordering import reorder_inputs, take_inputs, take_outputs
 from jaxinfer.quant.slicing import slice_outputs
 from tests.formats.folders import UP, fixture, matrix, opened
 from tests.formats.schemes.test_fixtures import ALL, ONE_OF_EACH
@@ -32,3 +32,10 @@ def test_reordering_inputs_changes_no_weight_and_moves_whole_blocks_once(name, l
 
     np.testing.assert_array_equal(matrix(reordered), matrix(tensor).reshape(70, -1, length)[:, order].reshape(70, -1))
     assert reordered.encoding.permuted == (length == 16)
+
+
+@pytest.mark.parametrize("name", slow_but(ENCODINGS, "Q4_K"))
+def test_taking_inputs_changes_no_weight(name):
+    packed, _ = random_tensor(ENCODINGS[name], 70, 768)
+    tensor = StoredTensor((70, 768), packed.encoding, "file", 0, lambda *rows: slice_outputs(packed, *rows), None)
+    np.testing.assert_array_equal(matrix(take_inputs(tensor, range(384, 768))), matrix(tensor)[:, 384:])

@@ -46,17 +46,23 @@ def layer(config: ModelConfig, second_half: SecondHalf, scope: str, index: int, 
     ]
 
 
-def build(config: ModelConfig, second_half: SecondHalf = dense_half) -> Decoder:
+def layer_kinds(config: ModelConfig, known: tuple[str, ...] = ("linear_attention", "full_attention")) -> list[str]:
     fields, count = config.fields, config.layer_count
-    fields.choice("output_gate_type", dict.fromkeys(("silu", "swish")), "silu")
-    if not fields.switch("attn_output_gate", True):
-        fields.reject("attn_output_gate", "true, since jaxinfer does not implement this architecture without the gate")
     interval = fields.count("full_attention_interval", 4)
     kinds = fields.items("layer_types") or [
         "linear_attention" if (index + 1) % interval else "full_attention" for index in range(count)
     ]
-    if len(kinds) != count or any(kind not in ("linear_attention", "full_attention") for kind in kinds):
-        fields.reject("layer_types", f"{count} of 'linear_attention' or 'full_attention'")
+    if len(kinds) != count or any(kind not in known for kind in kinds):
+        fields.reject("layer_types", f"{count} of {' or '.join(map(repr, known))}")
+    return kinds
+
+
+def build(config: ModelConfig, second_half: SecondHalf = dense_half) -> Decoder:
+    fields = config.fields
+    fields.choice("output_gate_type", dict.fromkeys(("silu", "swish")), "silu")
+    if not fields.switch("attn_output_gate", True):
+        fields.reject("attn_output_gate", "true, since jaxinfer does not implement this architecture without the gate")
+    kinds = layer_kinds(config)
     layers = [layer(config, second_half, f"model.layers.{index}", index, kind) for index, kind in enumerate(kinds)]
     return Decoder(Embedding(config), layers, Head(config, offset_norm(config, "model.norm")))
 

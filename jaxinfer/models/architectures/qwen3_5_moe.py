@@ -13,15 +13,17 @@ from jaxinfer.models.feed_forward import Experts, Router, SharedExpert
 from jaxinfer.models.layers import Norm
 
 
-def sparse_half(config: ModelConfig, scope: str, index: int, norm: Norm) -> list[Block]:
+def shared_and_routed(config: ModelConfig, scope: str) -> tuple[SharedExpert, Experts]:
     fields = config.fields
     experts = fields.count("num_experts", most=MAX_EXPERTS)
     router = Router(config, f"{scope}.gate", experts, renormalize=fields.switch("norm_topk_prob", True))
     shared = SharedExpert(config, f"{scope}.shared_expert", fields.count("shared_expert_intermediate_size"))
-    return [
-        FeedForwardBlock(norm, shared, parallel=True),
-        FeedForwardBlock(None, Experts(config, scope, router, fields.count("moe_intermediate_size"))),
-    ]
+    return shared, Experts(config, scope, router, fields.count("moe_intermediate_size"))
+
+
+def sparse_half(config: ModelConfig, scope: str, index: int, norm: Norm) -> list[Block]:
+    shared, routed = shared_and_routed(config, scope)
+    return [FeedForwardBlock(norm, shared, parallel=True), FeedForwardBlock(None, routed)]
 
 
 def build(config: ModelConfig) -> Decoder:
