@@ -52,7 +52,10 @@ class Embedding(Block):
 
 
 class AttentionBlock(Block):
-    """Adds to the residual what `attention` makes of its norm. That may be any block over a plain array."""
+    """Adds to the residual what `attention` makes of its norm. That may be any block over a plain array.
+
+    `hidden` may have more fields than `Hidden`, which pass through.
+    """
 
     def __init__(
         self,
@@ -72,7 +75,8 @@ class AttentionBlock(Block):
         update, state = self.attention(normed, state, batch)
         if self.output_norm is not None:
             update = self.output_norm(update)
-        return Hidden(_added(hidden.residual, update, self.scale), normed if self.parallel else None), state
+        residual = _added(hidden.residual, update, self.scale)
+        return hidden._replace(residual=residual, normed=normed if self.parallel else None), state
 
     def needs(self, devices: int) -> tuple[Need, ...]:
         return self.attention.needs(devices)

@@ -66,6 +66,13 @@ def _linear(setting: _Setting) -> Scaled:
     return setting.plain_frequencies() / setting.parameters.number("factor"), 1.0
 
 
+def _proportional(setting: _Setting) -> Scaled:
+    """Pairs and frequencies are those of a whole head, but only the fastest share of the pairs turn."""
+    frequencies = setting.plain_frequencies() / setting.parameters.number("factor", 1.0)
+    frequencies[int(setting.parameters.number("partial_rotary_factor", 1.0) * len(frequencies)) :] = 0
+    return frequencies, 1.0
+
+
 def _dynamic(setting: _Setting) -> Scaled:
     overshoot = setting.context_tokens / setting.trained_tokens
     return _default(setting.with_ntk_base(setting.parameters.number("factor"), overshoot))
@@ -117,6 +124,7 @@ def _longrope(setting: _Setting) -> Scaled:
 _KINDS: dict[str, Callable[[_Setting], Scaled]] = {
     "default": _default,
     "linear": _linear,
+    "proportional": _proportional,
     "dynamic": _dynamic,
     "llama3": _llama3,
     "yarn": _yarn,
@@ -139,7 +147,7 @@ def read_rope(
     parameters = rope_section(fields) if parameters is None else parameters
     kind = parameters.choice("rope_type" if parameters.has("rope_type") else "type", _KINDS, "default")
     share = parameters.number("partial_rotary_factor", fields.number("partial_rotary_factor", 1.0))
-    rotated = int(head_dim * share)
+    rotated = head_dim if kind == "proportional" else int(head_dim * share)
     if not 0 < rotated <= head_dim or rotated % 2:
         fields.reject("partial_rotary_factor", f"a share of the head size ({head_dim}) that is an even number")
     base = parameters.number("rope_theta", fields.number(base_field, 10_000))
