@@ -129,6 +129,12 @@ class _Handle:
         if not self._is_over:
             self._abort(self.request_id)
 
+    def ask_for_whole(self) -> None:
+        """Says that `result` will be called, so that no limit applies to what lies unread until then."""
+        if self._is_over:
+            raise RequestError("This stream has been read to its end.")
+        self._mailbox.holds_until_finished = True
+
     def __enter__(self) -> Self:
         return self
 
@@ -142,11 +148,6 @@ class _Handle:
         output = self._mailbox.take(wake)
         self._is_over = output is not None and output.finished
         return output
-
-    def _ask_for_whole(self) -> None:
-        if self._is_over:
-            raise RequestError("This stream has been read to its end.")
-        self._mailbox.holds_until_finished = True
 
 
 class Stream(_Handle):
@@ -165,7 +166,7 @@ class Stream(_Handle):
 
     def result(self) -> RequestOutput:
         """Waits for the end, and gives all that has not been read."""
-        self._ask_for_whole()
+        self.ask_for_whole()
         with self:
             return next(self)
 
@@ -188,7 +189,7 @@ class AsyncStream(_Handle):
 
     async def result(self) -> RequestOutput:
         """Waits for the end, and gives all that has not been read. Cancelling this aborts the request."""
-        self._ask_for_whole()
+        self.ask_for_whole()
         with self:
             return await anext(self)
 

@@ -115,6 +115,11 @@ def scored_token_bytes(top: int | None, *, as_lists: bool) -> int:
     return token_bytes + (top + 1) * entry_bytes
 
 
+def bare_score_bytes(top: int | None) -> int:
+    """A token's log-probabilities as the engine keeps them, until they are read."""
+    return 0 if top is None else 320 + 80 * top
+
+
 def _json_chars(value: Any, depth: int = 0) -> int:
     """As a template may write it, with every item on an indented line."""
     if isinstance(value, str):

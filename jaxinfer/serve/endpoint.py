@@ -16,11 +16,11 @@ from jaxinfer.serve.body import Shape, parse_body, read_body
 from jaxinfer.serve.errors import HttpError, as_http_error, error_body, error_response
 from jaxinfer.serve.exchange import Exchange
 from jaxinfer.serve.service import Service
-from jaxinfer.serve.wire import EventStream, Json, json_response
+from jaxinfer.serve.wire import EventStream, Json, JsonParts, json_response
 
 logger = logging.getLogger(__name__)
 
-Handler = Callable[[Exchange, Any], Awaitable[Json | EventStream]]
+Handler = Callable[[Exchange, Any], Awaitable[Json | JsonParts | EventStream]]
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -72,6 +72,8 @@ class Endpoint:
             )
             if isinstance(result, EventStream):
                 await reply.stream(result)
+            elif isinstance(result, JsonParts):
+                await reply.send_parts(result.parts)
             else:
                 response = await exchange.in_thread(json_response, result)
                 await response(reply.request.scope, reply.request.receive, reply.send)
@@ -99,6 +101,12 @@ class _Reply:
         finally:
             keeping_alive.cancel()
         await self.send({"type": "http.response.body"})
+
+    async def send_parts(self, parts: list[bytes]) -> None:
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, parts)))]
+        await self.send({"type": "http.response.start", "status": 200, "headers": headers})
+        for number, part in enumerate(parts, 1):
+            await self.send({"type": "http.response.body", "body": part, "more_body": number < len(parts)})
 
     async def hang_up(self) -> NoReturn:
         """After the body, the only message left to receive is that the client has gone."""

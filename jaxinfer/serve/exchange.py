@@ -49,6 +49,7 @@ class Exchange(contextlib.ExitStack):
         self._entries_per_token = 1
         self._output_bytes = 0
         self._grammar_bytes = 0
+        self._bare_score_bytes: list[int] = []  # by prompt
         self.hold = Hold(service.memory)
         self.callback(self.hold.release)
         current_hold.set(self.hold)
@@ -86,14 +87,20 @@ class Exchange(contextlib.ExitStack):
         *,
         echoes: bool = False,
         logprobs_as_lists: bool = False,
+        in_turn: bool = False,
     ) -> None:
-        """The keywords say what the reply will hold, and in which shape."""
+        """The keywords say what the reply will hold, in which shape, and whether it is read by `encoded_results`."""
         self.usage.prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
         self._hold_for_choices(prompts, params)
         if echoes:
             self.hold_bytes(params.n * sum(map(costs.echo_bytes, prompts)), "its echoed prompts")
         token_bytes = costs.scored_token_bytes(params.prompt_logprobs, as_lists=logprobs_as_lists)
-        self.hold_bytes(params.n * self.usage.prompt_tokens * token_bytes, "the log-probabilities of its prompts")
+        lengths = [params.n * len(prompt.token_ids) for prompt in prompts]
+        needed_bytes = sum(lengths) * token_bytes
+        if in_turn and len(prompts) > 1:
+            self._bare_score_bytes = [length * costs.bare_score_bytes(params.prompt_logprobs) for length in lengths]
+            needed_bytes = max(lengths) * token_bytes + sum(self._bare_score_bytes)
+        self.hold_bytes(needed_bytes, "the log-probabilities of its prompts")
 
         self._scored_token_bytes = costs.scored_token_bytes(params.logprobs, as_lists=logprobs_as_lists)
         self._entries_per_token = 1 if params.logprobs is None else 1 + max(1, params.logprobs)
@@ -139,6 +146,19 @@ class Exchange(contextlib.ExitStack):
         results = [self._counted(index, output) for index, output in enumerate(outputs)]
         self._hold_for_outputs(self.usage.completion_tokens)
         return results
+
+    async def encoded_results(self, encode: Callable[[int, RequestOutput], list[bytes]]) -> list[bytes]:
+        """Each prompt's whole output is encoded in turn, so that only one at a time is held as objects."""
+        for stream in self._streams:
+            stream.ask_for_whole()
+        parts: list[bytes] = []
+        for index, stream in enumerate(self._streams):
+            own = await self.in_thread(encode, index, self._counted(index, await stream.result()))
+            if self._bare_score_bytes:  # The text takes their place.
+                more_bytes = max(0, sum(map(len, own)) - self._bare_score_bytes[index])
+                self.hold.take(more_bytes, "its reply", is_running=True)
+            parts += own
+        return parts
 
     def _read(self, index: int) -> "asyncio.Future[RequestOutput]":
         return asyncio.ensure_future(anext(self._streams[index]))

@@ -18,12 +18,22 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
     return Response(_encode(body), status, headers, media_type="application/json")
 
 
+def json_bytes(body: Any) -> bytes:
+    return _encode(body).encode()
+
+
 def data_event(body: Json) -> bytes:
     return f"data: {_encode(body)}\n\n".encode()
 
 
 def named_event(body: Json) -> bytes:
     return f"event: {body['type']}\n".encode() + data_event(body)
+
+
+class JsonParts(NamedTuple):
+    """A body that is already encoded. Joining it would take as much memory again."""
+
+    parts: list[bytes]
 
 
 class EventStream(NamedTuple):

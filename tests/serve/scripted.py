@@ -90,6 +90,9 @@ class ScriptedStream:
     def abort(self):
         self.is_closed = True
 
+    def ask_for_whole(self):
+        pass
+
     def __aiter__(self):
         return self
 

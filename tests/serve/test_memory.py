@@ -8,9 +8,11 @@ import socket
 import tracemalloc
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from jaxinfer.planner import estimates
+from jaxinfer.runtime.step import TokenResult
 from jaxinfer.serve import costs, limits
 from jaxinfer.serve.body import Shape, parse_body
 from jaxinfer.serve.memory import Hold, MemoryPool
@@ -176,6 +178,26 @@ def test_request_of_full_context_fits_the_least_pool_that_is_planned():
         server.llm.max_model_len = context
         messages = [{"role": "user", "content": "a" * (context - 100)}]
         assert server.chat(messages, response_format={"type": "json_object"})["usage"]["prompt_tokens"] > context - 100
+
+
+@pytest.mark.parametrize(("prompts", "top"), [(125, 1), (11, 20)])
+def test_a_batch_of_half_a_million_prompt_logprobs_fits_the_pool_that_is_planned(prompts, top):
+    with server_with(estimates.ample_request_bytes(SimpleNamespace(max_model_len=8192, max_num_seqs=64))) as server:
+        reply = server.complete([[97] * 2000] * prompts, echo=True, logprobs=top, max_tokens=1)
+        assert [choice["index"] for choice in reply["choices"]] == list(range(prompts))
+        assert reply["usage"]["prompt_tokens"] == 2000 * prompts
+
+
+@pytest.mark.parametrize("top", [0, 1, 20])
+def test_bare_scores_cost_no_more_than_is_held_for_them(top):
+    ids, scores = np.arange(1000, 1020), np.linspace(-1, -9, 20)
+    tracemalloc.start()
+    try:
+        kept = [TokenResult(1000 + at, at / 7, 500 + at, ids[:top].tolist(), scores[:top].tolist()) for at in range(99)]
+        used_bytes, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert used_bytes <= len(kept) * costs.bare_score_bytes(top)
 
 
 def test_work_in_a_thread_keeps_its_memory_after_the_request_has_ended():

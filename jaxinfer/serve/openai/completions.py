@@ -8,30 +8,32 @@ from jaxinfer.serve.exchange import Exchange
 from jaxinfer.serve.openai.envelope import Envelope
 from jaxinfer.serve.openai.logprobs import LogprobWriter, TextOffsets
 from jaxinfer.serve.openai.requests import CompletionRequest
-from jaxinfer.serve.wire import EventStream, Json
+from jaxinfer.serve.wire import EventStream, Json, JsonParts, json_bytes
 from jaxinfer.text.incremental import Detokenizer
 from jaxinfer.text.tokenizer import Tokenizer
 
 
-async def create_completion(exchange: Exchange, request: CompletionRequest) -> Json | EventStream:
+async def create_completion(exchange: Exchange, request: CompletionRequest) -> JsonParts | EventStream:
     service = exchange.service
     prompts, params = await exchange.in_thread(lambda: (request.prompts(), request.params()))
     exchange.admit(len(prompts) * params.n)
     prepare = partial(service.prepare_prompt, params=params, add_special_tokens=request.add_special_tokens)
     prepared = await exchange.in_thread(lambda: list(map(prepare, prompts)))
-    await exchange.submit(prepared, params, echoes=request.echo, logprobs_as_lists=request.prompt_logprobs is None)
+    as_lists = request.prompt_logprobs is None
+    await exchange.submit(prepared, params, echoes=request.echo, logprobs_as_lists=as_lists, in_turn=not request.stream)
 
     envelope = Envelope(exchange, "cmpl")
-    writers = [
-        _ChoiceWriter(request, service.tokenizer_or_blank, prompt, index) for index, prompt in enumerate(prompts)
-    ]
+
+    def writer_for(index: int) -> _ChoiceWriter:
+        return _ChoiceWriter(request, service.tokenizer_or_blank, prompts[index], index)
+
     if request.stream:
+        writers = list(map(writer_for, range(len(prompts))))
         return envelope.streamed("text_completion", _deltas(exchange, writers), request.stream_options)
-    results = zip(writers, await exchange.results(), strict=True)
-    choices = await exchange.in_thread(
-        lambda: [choice for writer, result in results for choice in writer.write(result)]
+    choices = await exchange.encoded_results(
+        lambda index, result: list(map(json_bytes, writer_for(index).write(result)))
     )
-    return envelope.whole("text_completion", choices)
+    return envelope.around("text_completion", choices)
 
 
 async def _deltas(exchange: Exchange, writers: list["_ChoiceWriter"]) -> AsyncGenerator[Json, None]:

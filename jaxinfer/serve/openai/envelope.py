@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable
 
 from jaxinfer.serve.exchange import Exchange
 from jaxinfer.serve.openai.requests import StreamOptions
-from jaxinfer.serve.wire import KEEP_ALIVE_COMMENT, EventStream, Json, data_event
+from jaxinfer.serve.wire import KEEP_ALIVE_COMMENT, EventStream, Json, JsonParts, data_event, json_bytes
 
 
 class Envelope:
@@ -20,6 +20,12 @@ class Envelope:
 
     def whole(self, kind: str, choices: list[Json]) -> Json:
         return {**self._head, "object": kind, "choices": choices, "usage": self._usage_so_far()}
+
+    def around(self, kind: str, choices: list[bytes]) -> JsonParts:
+        """As `whole`, for choices that are already encoded."""
+        before, opener, after = json_bytes(self.whole(kind, [])).partition(b'"choices":[')
+        listed = [part for choice in choices for part in (b",", choice)][1:]
+        return JsonParts([before + opener, *listed, after])
 
     def streamed(
         self,
