@@ -2,6 +2,7 @@ import json
 import logging
 import math
 import socket
+from types import SimpleNamespace
 
 import anthropic
 import openai
@@ -12,10 +13,11 @@ from jaxinfer.errors import EngineError, UsageError
 from jaxinfer.options import ServerOptions
 from jaxinfer.serve import limits
 from jaxinfer.serve.listener import claim_port, start_listening
-from jaxinfer.serve.run import run
+from jaxinfer.serve.run import _prepare_text, run
 from jaxinfer.serve.status import PAGE_FILES
 from tests.serve.live import HI, LiveServer, wait_until
 from tests.serve.scripted import PLAN, ScriptedLLM
+from tests.text.helpers import PLAIN_TEMPLATE, byte_tokenizer
 
 CHAT = "/v1/chat/completions"
 
@@ -205,3 +207,11 @@ def test_binding_beyond_loopback_with_no_key_warns(monkeypatch, host, key, warns
     with pytest.raises(InterruptedError):
         run(give_up, ServerOptions(host=host, port=0, api_key=key))
     assert any("--api-key" in warning for warning in warnings) == warns
+
+
+def test_template_whose_calls_cannot_be_read_gets_one_line_at_start_up(caplog):
+    llm = ScriptedLLM(byte_tokenizer("{{ tools }}" + PLAIN_TEMPLATE))
+    llm.grammars = SimpleNamespace(prepare=lambda: None)
+    _prepare_text(llm, ServerOptions())
+    [line] = caplog.messages
+    assert "way of writing tool calls is not known" in line and "--tool-call-parser" in line
