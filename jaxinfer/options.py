@@ -12,7 +12,7 @@ from jaxinfer.errors import UsageError
 from jaxinfer.units import one_of, whole_number
 
 LOAD_TIME_QUANTIZATIONS = ("int8", "int4", "nf4")
-STORED_QUANTIZATIONS = ("gptq", "awq", "gguf", "exl2", "compressed-tensors", "bitsandbytes")
+STORED_QUANTIZATIONS = ("gptq", "awq", "gguf", "exl2", "compressed-tensors", "bitsandbytes", "mxfp4")
 
 
 @dataclass(frozen=True)
@@ -143,8 +143,8 @@ class EngineOptions(Options):
         ),
         "NAME",
         "`int8`, `int4` or `nf4` quantizes a 16-bit checkpoint while loading. `auto` takes the mildest of none, int8 "
-        "and int4 that fits. `gptq`, `awq`, `gguf`, `exl2`, `compressed-tensors` and `bitsandbytes` are checked "
-        "against what the files hold, which is always detected.",
+        "and int4 that fits. `gptq`, `awq`, `gguf`, `exl2`, `compressed-tensors`, `bitsandbytes` and `mxfp4` are "
+        "checked against what the files hold, which is always detected.",
         "-q",
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(

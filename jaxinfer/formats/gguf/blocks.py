@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 
 from jaxinfer.quant.encoding import TILE_OUTPUTS
+from jaxinfer.quant.mxfp4 import scales_of_exponents
 
 Rows = dict[str, np.ndarray]
 
@@ -66,10 +67,7 @@ def q8_0(blocks: Blocks) -> Rows:
 
 
 def mxfp4(blocks: Blocks) -> Rows:
-    exponents = blocks.octets(0, 1).astype(np.uint16)
-    # 2 ** (exponent - 128) as a bfloat16, in which the two smallest are subnormal.
-    scales = np.where(exponents < 2, 0x20 << exponents, (exponents - 1) << 7)
-    return {"scales": scales, "codes": _plane(blocks.words(1, 4), width=4, stride=16)}
+    return {"scales": scales_of_exponents(blocks.octets(0, 1)), "codes": _plane(blocks.words(1, 4), width=4, stride=16)}
 
 
 def q2_k(blocks: Blocks) -> Rows:

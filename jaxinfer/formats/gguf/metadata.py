@@ -45,6 +45,10 @@ class Metadata:
     def under(self, section: str) -> "Metadata":
         return replace(self, prefix=f"{self.prefix}{section}.")
 
+    def without(self, key: str) -> "Metadata":
+        """For a dialect that honours a key which the shared translations refuse."""
+        return replace(self, values={name: value for name, value in self.values.items() if name != self.prefix + key})
+
     def text(self, key: str, default: T = _REQUIRED) -> str | T:
         return self._get(key, default, str, "text")
 

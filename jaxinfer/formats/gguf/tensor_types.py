@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxinfer.formats.gguf import blocks
 from jaxinfer.quant.encoding import TILE_OUTPUTS, Encoding
+from jaxinfer.quant.mxfp4 import MXFP4
 from jaxinfer.quant.pack import FLOAT_DTYPES, pack_dense
 from jaxinfer.quant.tensor import QuantizedTensor
 
@@ -94,7 +95,7 @@ TENSOR_TYPES = {
     21: TensorType("IQ3_S", 110, _lattice("iq3_s"), blocks.iq3_s),
     20: TensorType("IQ4_NL", 18, _IQ4, blocks.q4_0),
     23: TensorType("IQ4_XS", 136, replace(_IQ4, group_size=256, subgroup_size=32), blocks.iq4_xs),
-    39: TensorType("MXFP4", 17, Encoding("table", "bfloat16", bits=4, group_size=32, codebook="mxfp4"), blocks.mxfp4),
+    39: TensorType("MXFP4", 17, MXFP4, blocks.mxfp4),
 }
 """By the number that stands for each in a file."""
 

@@ -27,6 +27,8 @@ _END_TOKENS = frozenset(
 )
 # Qwen and Gemma have `</s>` as ordinary HTML.
 _END_TOKENS_IF_CONTROL = frozenset({"</s>", "<eos>"})
+# A vocabulary with both of these ends only a message with `<|end|>`, and the turn goes on.
+_HARMONY_END_TOKENS = ("<|return|>", "<|call|>")
 
 # Converters have given these rows every type but NORMAL.
 _PADDING = re.compile(r"\[PAD\d+\]|<dummy\d{5}>")
@@ -98,7 +100,10 @@ def _end_ids(keys: Metadata, tokens: list[str], types: list[int]) -> list[int]:
     stated = [keys.integer(key, -1, least=-1) for key in ("eot_token_id", "eom_token_id")]
     texts = _END_TOKENS | _END_TOKENS_IF_CONTROL
     known = [id_ for id_, token in enumerate(tokens) if token in texts and types[id_] == PieceType.CONTROL]
-    return [id_ for id_ in stated + known if 0 <= id_ < len(tokens)]
+    ids = [id_ for id_ in stated + known if 0 <= id_ < len(tokens)]
+    if all(token in tokens for token in _HARMONY_END_TOKENS):
+        return [*(id_ for id_ in ids if tokens[id_] != "<|end|>"), *map(tokens.index, _HARMONY_END_TOKENS)]
+    return ids
 
 
 def _sentencepiece(metadata: Metadata, tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:

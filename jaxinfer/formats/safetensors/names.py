@@ -42,6 +42,8 @@ class SafetensorsNames:
     """Regular expressions for the canonical names of tensors that are never read."""
     fused_experts: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: FUSED_EXPERTS)
     """How the name of an array `[experts, outputs, inputs]` ends, and those of the matrices along its outputs."""
+    take: Callable[[dict[str, FileArray]], Mapping[str, StoredTensor]] = lambda arrays: {}
+    """Removes the arrays that are not quantized and not laid out `[outputs, inputs]`, and describes what they hold."""
     restore: Callable[[str, StoredTensor, Mapping[str, Any]], Mapping[str, StoredTensor]] = _unchanged
     """Given a renamed tensor in any encoding and the config, the canonical tensors that it holds."""
 

@@ -32,6 +32,7 @@ def open_safetensors(folder: Folder, names: Mapping[str, SafetensorsNames], chos
         arrays = by_canonical_name((array for header in headers for array in header.arrays), own_names)
         if scheme:
             tensors = scheme.take_matrices(arrays)
+        tensors |= own_names.take(arrays)
         tensors |= {name: describe_dense(array) for name, array in arrays.items()}
         tensors = {new: part for item in tensors.items() for new, part in own_names.restore(*item, config).items()}
 

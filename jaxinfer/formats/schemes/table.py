@@ -9,6 +9,7 @@ from jaxinfer.formats.schemes.bitsandbytes import BitsAndBytes
 from jaxinfer.formats.schemes.compressed_tensors import CompressedTensors
 from jaxinfer.formats.schemes.exl2 import Exl2
 from jaxinfer.formats.schemes.gptq import Gptq
+from jaxinfer.formats.schemes.mxfp4 import Mxfp4
 from jaxinfer.formats.schemes.scheme import Scheme
 
 SCHEMES: dict[str, Callable[[Mapping[str, Any]], Scheme]] = {
@@ -17,6 +18,7 @@ SCHEMES: dict[str, Callable[[Mapping[str, Any]], Scheme]] = {
     "compressed-tensors": CompressedTensors,
     "bitsandbytes": BitsAndBytes,
     "exl2": Exl2,
+    "mxfp4": Mxfp4,
 }
 
 
