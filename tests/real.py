@@ -24,8 +24,12 @@ def _snapshot(repository):
 
 
 def real_model(size="135M"):
-    """The folder of SmolLM2-<size>-Instruct. Skips the test where it cannot be had."""
-    found = _snapshot(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+    return real_repository(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+
+
+def real_repository(name):
+    """Its folder. Skips the test where it cannot be had."""
+    found = _snapshot(name)
     if isinstance(found, str):
         pytest.skip(found)
     return found

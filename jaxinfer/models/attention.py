@@ -1,6 +1,6 @@
 """Grouped-query attention over the paged cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import jax
@@ -55,6 +55,7 @@ class Attention(Block):
         gated: bool = False,
         soft_cap: float | None = None,
         sinks: Vector | None = None,
+        query_scale: Callable[[Array], Array] | None = None,
     ) -> None:
         hidden, heads = Axis("hidden", config.hidden_size), heads or heads_of(config)
         queries = heads.queries(2 * heads.size if gated else heads.size)
@@ -69,6 +70,8 @@ class Attention(Block):
         self.state = reads.state if reads else PagedState(scope, heads.keys(), window)
         self.ropes, self.heads, self.scale = (rope,) if rope else (), heads, scale or heads.size**-0.5
         self.gated, self.soft_cap, self.sinks = gated, soft_cap, parameter(sinks)
+        self.query_scale = query_scale
+        """From positions, a factor for each token's queries. It is a frozen dataclass, so that layers stay equal."""
 
     def __call__(
         self, x: Float[Array, "tokens hidden"], pages: KVPages, batch: Batch
@@ -80,6 +83,8 @@ class Attention(Block):
             vectors[index] = norm(vectors[index])
         for rope in self.ropes:
             vectors[:2] = (rope(y, batch.rotations(rope)) for y in vectors[:2])
+        if self.query_scale:
+            vectors[0] = (vectors[0] * self.query_scale(batch.positions)[:, None, None]).astype(x.dtype)
         paging = batch.paging(self.state)
         if (sinks := self.sinks.get_value()) is not None:
             sinks = jnp.broadcast_to(sinks, vectors[0].shape[:2])
