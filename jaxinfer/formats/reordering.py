@@ -3,11 +3,13 @@
 import math
 from dataclasses import replace
 
+import jax
 import numpy as np
 
 from jaxinfer.formats.checkpoint import StoredTensor
-from jaxinfer.quant.encoding import BLOCK_INPUTS
-from jaxinfer.quant.pack import assemble
+from jaxinfer.quant.decode import dequantize
+from jaxinfer.quant.encoding import BLOCK_INPUTS, Encoding, ceil_div
+from jaxinfer.quant.pack import FLOAT_DTYPES, assemble, pack_dense
 from jaxinfer.quant.slicing import join_untiled, slice_inputs, untile_outputs
 from jaxinfer.quant.tensor import QuantizedTensor
 
@@ -71,3 +73,37 @@ def reorder_inputs(tensor: StoredTensor, order: np.ndarray) -> StoredTensor:
         return replace(stored, arrays=arrays, encoding=encoding)
 
     return replace(tensor, encoding=encoding, read_rows=read_rows, read_values=lambda: tensor.read_values()[:, places])
+
+
+def transpose_runs(tensor: StoredTensor, count: int) -> StoredTensor:
+    """The outputs are `count` equal runs, each of which is transposed.
+
+    Scales follow a matrix's inputs, so a quantized one has no quantized transpose, and becomes float32.
+    """
+    length, inputs = tensor.shape[0] // count, tensor.shape[1]
+    encoding = Encoding("dense", tensor.encoding.float_type if tensor.encoding.kind == "dense" else "float32")
+
+    def read_rows(start: int, stop: int) -> QuantizedTensor:
+        runs = range(start // inputs, ceil_div(stop, inputs))
+        rows = [_plain_numbers(tensor.read_rows(run * length, (run + 1) * length), inputs).T for run in runs]
+        return pack_dense(np.ascontiguousarray(np.concatenate(rows)[start % inputs :][: stop - start]))
+
+    return replace(
+        tensor,
+        shape=(count * inputs, length),
+        encoding=encoding,
+        stored_inputs=None,
+        read_rows=read_rows,
+        read_values=lambda: tensor.read_values().reshape(count, length, inputs).swapaxes(1, 2).reshape(-1, length),
+    )
+
+
+def _plain_numbers(tensor: QuantizedTensor, inputs: int) -> np.ndarray:
+    """With the inputs in the model's order."""
+    if tensor.encoding.kind == "dense":
+        stored = untile_outputs(tensor, 0, tensor.outputs)["codes"].view(FLOAT_DTYPES[tensor.encoding.float_type])
+    else:
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):  # A GPU's memory is all planned.
+            stored = np.asarray(jax.jit(dequantize)(tensor))
+    # Padding is -1 in a permutation, and so sorts first.
+    return stored[:, np.argsort(tensor.arrays["permutation"])[-inputs:] if tensor.encoding.permuted else slice(inputs)]

@@ -9,10 +9,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxinfer.models.sharding import split_of
+from jaxinfer.models.sharding import divide, split_of
 from jaxinfer.models.weights import Axis, Matrix, Vector, bias_of
 from jaxinfer.ops.routing import experts_of_rows
 from jaxinfer.ops.sharded import Ops, Routing, Rows
+from jaxinfer.ops.workspace import Scratch
+from jaxinfer.quant.encoding import TILE_OUTPUTS, round_up
 
 
 def parameter(placeholders: Any) -> "nnx.Param[Any]":
@@ -65,6 +67,25 @@ class Contract(UsesOps):
             picks = experts_of_rows(rows.rows_per_expert, rows.rows)
             bias = sum(bias[pick] * shares[:, None] for pick, shares in zip(picks.T, rows.shares.T, strict=True))
         return y if bias is None else (y + bias).astype(y.dtype)
+
+
+class PerHead(UsesOps):
+    """A projection for each head, of that head's own input. They are one matrix, whose outputs are an axis of heads."""
+
+    def __init__(self, weight: Matrix) -> None:
+        self.outputs, self.inputs = weight.outputs, weight.inputs.size
+        self.weight = parameter(weight)
+
+    def __call__(
+        self, x: Float[Array, "tokens heads inputs"], live_rows: Array | None
+    ) -> Float[Array, "tokens heads outputs"]:
+        return self.ops.per_head(x, self.weight.get_value(), live_rows)
+
+    def scratch(self, devices: int) -> Scratch:
+        """Its input and its result in float32, each by token and by head."""
+        outputs, width = divide(self.outputs, devices).width, self.outputs.head_size
+        computed = round_up(outputs, TILE_OUTPUTS) if width % TILE_OUTPUTS else width
+        return Scratch(4 * (outputs // width) * (2 * self.inputs + computed + width))
 
 
 class Norm(nnx.Module):

@@ -93,9 +93,6 @@ def _yarn(setting: _Setting) -> Scaled:
     def pair_that_turns(times: float) -> float:
         return setting.rotated / 2 * math.log(setting.original_tokens / (times * 2 * math.pi), setting.base)
 
-    def gain_at(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
     first, last = (
         pair_that_turns(parameters.number("beta_fast", 32)),
         pair_that_turns(parameters.number("beta_slow", 1)),
@@ -105,11 +102,23 @@ def _yarn(setting: _Setting) -> Scaled:
     first, last = max(first, 0), min(last, setting.rotated - 1)
     stretched = np.clip((np.arange(setting.rotated // 2) - first) / (last - first or 0.001), 0, 1)
 
-    gain = gain_at(1)
+    gain = _yarn_gain(factor, 1)
     if parameters.values.get("mscale") and parameters.values.get("mscale_all_dim"):
-        gain = gain_at(parameters.number("mscale")) / gain_at(parameters.number("mscale_all_dim"))
+        gain = _yarn_gain(factor, parameters.number("mscale")) / _yarn_gain(factor, parameters.number("mscale_all_dim"))
     frequencies = setting.plain_frequencies() * (1 - stretched + stretched / factor)
     return frequencies, parameters.number("attention_factor", gain)
+
+
+def _yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+def yarn_score_gain(fields: ConfigFields) -> float:
+    """What latent attention multiplies its scores by, since `Rope.gain` reaches only the rotated part of a head."""
+    parameters = rope_section(fields)
+    if _kind(parameters) == "default" or not parameters.values.get("mscale_all_dim"):
+        return 1.0
+    return _yarn_gain(parameters.number("factor"), parameters.number("mscale_all_dim")) ** 2
 
 
 def _longrope(setting: _Setting) -> Scaled:
@@ -133,6 +142,10 @@ _KINDS: dict[str, Callable[[_Setting], Scaled]] = {
 }
 
 
+def _kind(parameters: ConfigFields) -> str:
+    return parameters.choice("rope_type" if parameters.has("rope_type") else "type", _KINDS, "default")
+
+
 def read_rope(
     config: ModelConfig,
     *,
@@ -145,7 +158,7 @@ def read_rope(
     fields, context_tokens = config.fields, config.context_tokens
     head_dim = head_dim or config.head_dim
     parameters = rope_section(fields) if parameters is None else parameters
-    kind = parameters.choice("rope_type" if parameters.has("rope_type") else "type", _KINDS, "default")
+    kind = _kind(parameters)
     share = parameters.number("partial_rotary_factor", fields.number("partial_rotary_factor", 1.0))
     rotated = head_dim if kind == "proportional" else int(head_dim * share)
     if not 0 < rotated <= head_dim or rotated % 2:

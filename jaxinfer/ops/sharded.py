@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxinfer.ops.contract import Kernels, Runs
 from jaxinfer.quant.decode import take_rows
-from jaxinfer.quant.encoding import BLOCK_INPUTS, UNTILED_ARRAYS
+from jaxinfer.quant.encoding import BLOCK_INPUTS, TILE_OUTPUTS, UNTILED_ARRAYS
 from jaxinfer.quant.kv import KVPages, write_pages
 from jaxinfer.quant.tensor import QuantizedTensor
 
@@ -99,6 +99,31 @@ class Ops:
         spec = self._tensor_partition(weight, "output" if gathers else "input")
         return self._on_each(local, (P(None, self.axis), spec, P()), P())(x, weight, rows)
 
+    def per_head(
+        self, x: Float[Array, "tokens heads inputs"], weight: QuantizedTensor, live_rows: Array | None
+    ) -> Float[Array, "tokens heads outputs"]:
+        """Each head times its own run of the weight's outputs. Both are divided by head.
+
+        The heads take the place of experts, so the rows are sorted by head, with all the padding last.
+        """
+
+        def local(x: Array, weight: QuantizedTensor, live_rows: Array | None) -> Array:
+            tokens, heads, _ = x.shape
+            width, own = weight.outputs // heads, jnp.arange(heads)
+            if width % TILE_OUTPUTS:  # Heads share tiles, as only in toy models, so each row meets every head.
+                count = None if live_rows is None else live_rows * heads
+                (y,) = self._multiply(x.reshape(tokens * heads, -1), [weight], x.dtype, count)
+                return y.reshape(tokens, heads, heads, width)[:, own, own]
+            live = tokens if live_rows is None else live_rows
+            head, token = jnp.divmod(jnp.arange(tokens * heads), jnp.maximum(live, 1))
+            by_head = x.at[token, head].get(mode="clip") if tokens > 1 else x[0]
+            stack, counts = _stack_of_heads(weight, heads), jnp.full(heads, live, jnp.int32)
+            y = self.kernels.expert_matmul(_as_stored(by_head, weight, None), [stack], counts, x.dtype)
+            return y.at[own * live + jnp.arange(tokens)[:, None]].get(mode="clip") if tokens > 1 else y[None]
+
+        divided, spec = P(None, self.axis), self._tensor_partition(weight, "output")
+        return self._on_each(local, (divided, spec, P()), divided)(x, weight, live_rows)
+
     def gather(self, x: Float[Array, "tokens divided"]) -> Float[Array, "tokens divided"]:
         return self._on_each(self._gather, P(None, self.axis), P())(x)
 
@@ -175,6 +200,18 @@ class Ops:
 
     def _gather(self, x: Array) -> Array:
         return x if self.devices == 1 else jax.lax.all_gather(x, self.axis, axis=1, tiled=True)
+
+
+def _stack_of_heads(weight: QuantizedTensor, heads: int) -> QuantizedTensor:
+    """Each head's outputs are whole tiles, so no tiled array is copied."""
+
+    def stacked(name: str, array: Array) -> Array:
+        if name in UNTILED_ARRAYS:
+            return jnp.repeat(array[..., None, :], heads, axis=-2)
+        return array.reshape(*array.shape[:-3], heads, -1, *array.shape[-2:])
+
+    arrays = {name: stacked(name, array) for name, array in weight.arrays.items()}
+    return replace(weight, arrays=arrays, outputs=weight.outputs // heads)
 
 
 def _as_stored(x: Float[Array, "rows inputs"], weight: QuantizedTensor, rows: Rows) -> Array:

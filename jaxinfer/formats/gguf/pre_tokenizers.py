@@ -35,6 +35,7 @@ _FAMILIES = {
         (_words(_THREE_DIGITS),), whole_words_first=True, adds_bos=True
     ),
     "dbrx smaug-bpe": PreTokenizer((_words(_THREE_DIGITS),)),
+    "glm4 glm5": PreTokenizer((_words(_THREE_DIGITS),), whole_words_first=True),
     "qwen2 deepseek-r1-qwen": PreTokenizer((_words(_DIGIT),), composes_accents=True),
     "qwen35": PreTokenizer((_words(_DIGIT, r"\p{L}\p{M}"),), composes_accents=True),
     "stablelm2 megrez": PreTokenizer((_words(_DIGIT),)),
@@ -55,6 +56,13 @@ _FAMILIES = {
             r"\s+\z",
             "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
             _DIGIT,
+        )
+    ),
+    "deepseek-v3": PreTokenizer(
+        (
+            _THREE_DIGITS,
+            "[\u4e00-\u9fa5\u3040-\u30ff]+",
+            r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
         )
     ),
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),

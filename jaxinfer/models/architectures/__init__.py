@@ -2,8 +2,10 @@
 
 from jaxinfer.models.architectures import (
     cohere,
+    deepseek_v3,
     gemma2,
     gemma3,
+    glm4_moe,
     gpt_oss,
     granite,
     lfm2,
@@ -25,9 +27,12 @@ from jaxinfer.models.architectures import (
 
 ARCHITECTURES = {
     "cohere": cohere.COHERE,
+    "deepseek_v3": deepseek_v3.DEEPSEEK_V3,
     "gemma2": gemma2.GEMMA2,
     "gemma3": gemma3.GEMMA3,
     "gemma3_text": gemma3.GEMMA3,
+    "glm4_moe": glm4_moe.GLM4_MOE,
+    "glm4_moe_lite": deepseek_v3.GLM4_MOE_LITE,
     "gpt_oss": gpt_oss.GPT_OSS,
     "granite": granite.GRANITE,
     "granitemoe": granite.GRANITE_MOE,
