@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxinfer.models.batch import Batch
 from jaxinfer.models.block import Block
-from jaxinfer.models.blocks import Embedding, Head, Hidden
+from jaxinfer.models.blocks import EMBEDDING, Embedding, Head, Hidden
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.models.layers import Expand, Norm
@@ -30,10 +30,13 @@ class _Join(Block):
         return Hidden(self.projection(joined, batch.live_rows)[0]), None
 
 
-def mtp_decoder(config: ModelConfig, layer: Sequence[Block], norm: Callable[[str], Norm]) -> Decoder:
+def mtp_decoder(
+    config: ModelConfig, layer: Sequence[Block], norm: Callable[[str], Norm], *, embedding_scope: str = EMBEDDING
+) -> Decoder:
     """Around the head's one `layer`, with the model's own embedding and output matrix. `norm` takes a scope."""
     join = _Join(config.hidden_size, "mtp.fc", norm("mtp.pre_fc_norm_embedding"), norm("mtp.pre_fc_norm_hidden"))
-    return with_final_states(Decoder(Embedding(config), [[join, *layer]], Head(config, norm("mtp.norm"))))
+    head = Head(config, norm("mtp.norm"), embedding_scope=embedding_scope)
+    return with_final_states(Decoder(Embedding(config, scope=embedding_scope), [[join, *layer]], head))
 
 
 def with_final_states(decoder: Decoder) -> Decoder:

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from jaxinfer import CheckpointError
+from jaxinfer import CheckpointError, plan
 from jaxinfer.formats.converted import write_converted
+from tests.engine.test_mtp import head_scores
 from tests.formats.gguf import fixtures
 from tests.models.test_architectures import describe, with_config
 from tests.scoring import ARCHITECTURES, assert_matches_transformers, expected
@@ -165,3 +166,19 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(name, changes, tmp_p
 def test_a_gguf_key_that_cannot_be_honoured_is_refused_by_name(name, key, value, tmp_path):
     with pytest.raises(CheckpointError, match=key):
         describe(fixtures.rewrite(GGUF / f"{name}.gguf", tmp_path / "model.gguf", {key: value}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", [ARCHITECTURES / "nemotron_h_mtp", GGUF / "nemotron-h-mtp.gguf"], ids=["st", "gguf"])
+def test_nemotrons_mtp_head_matches_one_built_from_transformers_blocks(source):
+    case = expected(source.name) if source.is_dir() else json.loads(source.with_suffix(".json").read_text())
+    np.testing.assert_allclose(head_scores(source, case["ids"]), case["mtp_logprobs"], rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"mtp_hybrid_override_pattern": "ME"}, {"mtp_layers_block_type": ["moe"]}], ids=str
+)
+def test_another_kind_of_mtp_head_is_refused_only_when_it_is_asked_for(changes, tmp_path):
+    assert describe(with_config(tmp_path, "nemotron_h_mtp", **changes)).holds_mtp
+    with pytest.raises(CheckpointError, match=f"{next(iter(changes))} is .*attention and then experts"):
+        plan(tmp_path, speculative_config={"method": "mtp"})

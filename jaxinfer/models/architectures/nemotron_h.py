@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from jaxinfer.formats.gguf.config import Config, expert_config, unrotated_config, without_absent_layers
-from jaxinfer.formats.gguf.dialect import GgufDialect, Restored, split_qkv
+from jaxinfer.formats.gguf.dialect import MTP_NAMES, GgufDialect, Restored, split_qkv, with_mtp_names
 from jaxinfer.formats.gguf.metadata import Metadata
 from jaxinfer.formats.gguf.tensors import FileTensor, Tensors
 from jaxinfer.formats.safetensors.names import FUSED_EXPERTS, RENAMES, SafetensorsNames
@@ -19,32 +20,46 @@ from jaxinfer.models.decoder import Decoder
 from jaxinfer.models.feed_forward import Experts, SigmoidRouter, UngatedMLP, read_activation
 from jaxinfer.models.layers import Norm, norm_scale
 from jaxinfer.models.mamba import Mamba2
+from jaxinfer.models.mtp import mtp_decoder
 from jaxinfer.models.weights import Axis, Heads, matrix
 
 LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "mlp": "-", "moe": "E"}
 """How `hybrid_override_pattern` spells each kind of layer."""
 EMBEDDING = "model.embeddings"
-MTP = "model.mtp."
+
+
+def norm(config: ModelConfig, scope: str) -> Norm:
+    return Norm(norm_scale(scope, config.hidden_size), config.fields.number("layer_norm_epsilon"))
+
+
+def layer(config: ModelConfig, layer_scope: str, letter: str) -> list[Block]:
+    scope, before = f"{layer_scope}.mixer", norm(config, f"{layer_scope}.norm")
+    if letter == "-":
+        return [FeedForwardBlock(before, mlp(config, scope, "intermediate_size"))]
+    if letter == "E":
+        shared = mlp(config, f"{scope}.shared_experts", "moe_shared_expert_intermediate_size")
+        return [FeedForwardBlock(before, shared, parallel=True), FeedForwardBlock(None, experts(config, scope))]
+    return [AttentionBlock(before, mamba(config, scope) if letter == "M" else Attention(config, scope, None))]
 
 
 def build(config: ModelConfig) -> Decoder:
-    def norm(scope: str) -> Norm:
-        return Norm(norm_scale(scope, config.hidden_size), config.fields.number("layer_norm_epsilon"))
-
-    def layer(index: int, letter: str) -> list[Block]:
-        scope, before = f"model.layers.{index}.mixer", norm(f"model.layers.{index}.norm")
-        if letter == "-":
-            return [FeedForwardBlock(before, mlp(config, scope, "intermediate_size"))]
-        if letter == "E":
-            shared = mlp(config, f"{scope}.shared_experts", "moe_shared_expert_intermediate_size")
-            return [FeedForwardBlock(before, shared, parallel=True), FeedForwardBlock(None, experts(config, scope))]
-        return [AttentionBlock(before, mamba(config, scope) if letter == "M" else Attention(config, scope, None))]
-
+    pattern = config.fields.values["hybrid_override_pattern"]
     return Decoder(
         Embedding(config, scope=EMBEDDING),
-        [layer(*each) for each in enumerate(config.fields.values["hybrid_override_pattern"])],
-        Head(config, norm("model.norm_f"), embedding_scope=EMBEDDING),
+        [layer(config, f"model.layers.{index}", letter) for index, letter in enumerate(pattern)],
+        Head(config, norm(config, "model.norm_f"), embedding_scope=EMBEDDING),
     )
+
+
+def build_mtp(config: ModelConfig) -> Decoder:
+    """Its last norm is RMSNorm, as in vLLM and SGLang. llama.cpp subtracts the mean there."""
+    fields, expected = config.fields, "attention and then experts, which is the only MTP head that jaxinfer implements"
+    if fields.has("mtp_hybrid_override_pattern") and fields.values["mtp_hybrid_override_pattern"] != "*E":
+        fields.reject("mtp_hybrid_override_pattern", expected)
+    if [LETTERS.get(str(kind)) for kind in fields.items("mtp_layers_block_type")] not in ([], ["*", "E"]):
+        fields.reject("mtp_layers_block_type", expected)
+    blocks = [*layer(config, "mtp.layers.0", "*"), *layer(config, "mtp.layers.1", "E")]
+    return mtp_decoder(config, blocks, partial(norm, config), embedding_scope=EMBEDDING)
 
 
 def mamba(config: ModelConfig, scope: str) -> Mamba2:
@@ -160,14 +175,21 @@ def gguf_config(keys: Metadata, tensors: Tensors) -> Config:
 
 def restore(name: str, tensor: FileTensor, config: Config) -> Restored:
     """The converter reorders the rows of queries and keys alike. With no RoPE, that needs no undoing."""
-    if name.startswith(f"blk.{config['num_hidden_layers']}."):
-        return {MTP + name: tensor}
+    if name.startswith(head := f"blk.{config['num_hidden_layers']}."):
+        parts = split_qkv(name, tensor, config).items()
+        return {name_in_mtp_head(part.removeprefix(head)): piece for part, piece in parts}
     if name.endswith("ssm_conv1d.weight"):
         return {name: replace(tensor, shape=(*tensor.shape[:-1], 1, tensor.shape[-1]))}
     if name.endswith(("ssm_a", "ssm_d", "ssm_norm.weight")):
         flat = replace(tensor, shape=(math.prod(tensor.shape),))
         return {name: flat.mapped(lambda rates: np.log(-rates)) if name.endswith("ssm_a") else flat}
     return split_qkv(name, tensor, config)
+
+
+def name_in_mtp_head(name: str) -> str:
+    """The converter makes one block of the head's two layers."""
+    is_second = name.startswith(("ffn_", "exp_probs_b", "post_attention_norm"))
+    return f"mtp.{int(is_second)}.{name.replace('post_attention_norm', 'attn_norm')}"
 
 
 MIXER_NAMES = {
@@ -199,6 +221,11 @@ GGUF_NAMES = {
     "output": "lm_head",
     "blk.{}.attn_norm": "model.layers.{}.norm",
 } | {"blk.{}." + theirs: "model.layers.{}.mixer." + ours for theirs, ours in MIXER_NAMES.items()}
+OWN_RENAMES = {
+    r"^model\.backbone\.": "model.",
+    r"^model\.mtp\.": "mtp.",
+    r"^mtp\.layers\.1\.final_layernorm\.": "mtp.norm.",
+} | {rf"^mtp\.layers\.0\.{theirs}\.": f"{ours}." for theirs, ours in MTP_NAMES.items()}
 
 NEMOTRON_H = Architecture(
     build,
@@ -219,9 +246,10 @@ NEMOTRON_H = Architecture(
     respell=respell,
     accepts=("n_shared_experts",),
     safetensors=SafetensorsNames(
-        RENAMES | {r"^model\.backbone\.": "model."},
+        RENAMES | OWN_RENAMES,
         fused_experts=FUSED_EXPERTS | {".experts.up_proj": (".experts.{}.up_proj.weight",)},
     ),
-    gguf=GgufDialect("nemotron_h", gguf_config, GGUF_NAMES, restore, other_names=("nemotron_h_moe",)),
-    optional_tensors=(MTP,),
+    gguf=GgufDialect("nemotron_h", gguf_config, with_mtp_names(GGUF_NAMES), restore, other_names=("nemotron_h_moe",)),
+    mtp=build_mtp,
+    optional_tensors=("mtp.",),
 )
