@@ -84,5 +84,5 @@ class LatentAttention(Block):
 
     def needs(self, devices: int) -> tuple[Need, ...]:
         heads = divide(self.heads.queries(1), devices).width
-        attention = AttentionShape(heads, 1, self.heads.size, None)
+        attention = AttentionShape(heads, 1, self.heads.size, None, value_width=self.sizes.latent)
         return attention, self.absorb.scratch(devices), self.values.scratch(devices)

@@ -1,6 +1,7 @@
 """The layers that hold weights: projections and norms."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -74,7 +75,7 @@ class PerHead(UsesOps):
 
     def __init__(self, weight: Matrix) -> None:
         self.outputs, self.inputs = weight.outputs, weight.inputs.size
-        self.weight = parameter(weight)
+        self.weight = parameter(replace(weight, per_head=True))
 
     def __call__(
         self, x: Float[Array, "tokens heads inputs"], live_rows: Array | None

@@ -45,6 +45,8 @@ class Matrix:
     source_rows: int | None = None
     """With `first_row`, for a matrix that is only some rows of a fused tensor."""
     role: Role = "ordinary"
+    per_head: bool = False
+    """Kernels take it as a stack of experts, one for each head."""
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

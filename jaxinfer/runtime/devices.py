@@ -158,12 +158,12 @@ class Devices:
             explicit=explicit,
             dtype=layout.activation_type,
             encodings=[encoding for weight, encoding in encodings if not weight.stacked],
-            expert_encodings=[encoding for weight, encoding in encodings if weight.stacked],
+            expert_encodings=[encoding for weight, encoding in encodings if weight.stacked or weight.per_head],
             matmul_rows=(*layout.token_buckets, *layout.logit_buckets),
             rows_per_expert={
                 tokens * weight.chosen / len(weight.sources)
                 for weight, _ in encodings
-                if weight.stacked
+                if weight.stacked or weight.per_head
                 for tokens in layout.token_buckets
             },
             attention=[

@@ -32,7 +32,7 @@ def always_guessing(monkeypatch):
 
 
 def head_scores(model, ids):
-    options = options_for(speculative_config=MTP)
+    options = options_for(speculative_config=MTP, max_model_len=len(ids))
     runner, head = load(plan_with(model, options).layout, options)
     with closing(runner), closing(head):
         states = submit(runner, ids, 0, len(ids) - 2).final_states()[: len(ids) - 2]

@@ -36,12 +36,12 @@ def test_the_cache_of_glm_flash_takes_576_values_for_each_token_and_layer(device
 @pytest.mark.slow
 def test_the_running_cache_holds_no_more_than_the_latent_width():
     with running(ARCHITECTURES / FLASH) as runner:
-        held = sum(array.nbytes for array in jax.tree.leaves(runner.state.arrays))
+        held = sum(array.nbytes for array in jax.tree.leaves(runner.states.arrays))
         assert held == 2 * runner.layout.page_counts[0] * PAGE_TOKENS * (128 + 16) * 4
 
 
 @pytest.mark.slow
-def test_decodes_and_padded_steps_match_with_heads_that_do_not_divide():
+def test_decodes_match_as_one_program():
     assert_matches_transformers(ARCHITECTURES / FLASH, expected(FLASH), decoded=2, max_num_seqs=1, enforce_eager=False)
 
 

@@ -64,7 +64,7 @@ def safetensors_names(defaults: Mapping[str, Any]) -> SafetensorsNames:
 def _restore_safetensors(
     defaults: Mapping[str, Any], name: str, tensor: StoredTensor, config: Mapping[str, Any]
 ) -> Mapping[str, StoredTensor]:
-    # AutoGPTQ writes a bias of zeros for it, which is let through only beside a weight of the same name.
+    # A quantizer may add a bias of zeros, which is let through only beside a weight of the same name.
     parts = {name.replace("kv_b_proj.bias", "v_b_proj.bias"): tensor}
     if name.endswith(".kv_b_proj.weight"):
         parts = _split_keys_and_values(name, tensor, {**defaults, **config})
