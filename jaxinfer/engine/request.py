@@ -204,7 +204,7 @@ class Choice(TokenSequence):
             seed=request.seed,
             choice_index=self.index,
             stop_token_ids=request.stop_token_ids,
-            banned_token_ids=request.vocabulary.missing_token_ids,
+            banned_token_ids=request.vocabulary.banned_token_ids,
             grammar=request.grammar,
         )
         return self._rules

@@ -19,19 +19,22 @@ class Vocabulary:
     """The model's, which may be more than the tokenizer has tokens."""
     eos_token_ids: frozenset[int]
     tokenizer: Tokenizer | None
-    missing_token_ids: tuple[int, ...] = ()
+    banned_token_ids: tuple[int, ...] = ()
+    """Those with no token, and those that the checkpoint's `suppress_tokens` lists. They are never drawn."""
     why_no_tokenizer: str = ""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, rows: int) -> "Vocabulary":
         ends = set(checkpoint.generation_config.get("eos_token_id", ()))
+        listed = checkpoint.generation_config.get("suppress_tokens")
+        banned = {each for each in listed if type(each) is int} if isinstance(listed, list) else set()
         try:
             tokenizer = checkpoint.load_tokenizer()
         except NoTokenizerError as error:
             logger.warning("Only prompts given as token ids will work. %s", error)
-            return cls(rows, _below(rows, ends), None, why_no_tokenizer=str(error))
-        missing = tuple(_below(rows, tokenizer.missing_token_ids))
-        return cls(rows, _below(rows, ends | tokenizer.eos_token_ids), tokenizer, missing)
+            return cls(rows, _below(rows, ends), None, tuple(_below(rows, banned)), str(error))
+        banned.update(tokenizer.missing_token_ids)
+        return cls(rows, _below(rows, ends | tokenizer.eos_token_ids), tokenizer, tuple(_below(rows, banned)))
 
     @cached_property
     def grammars(self) -> GrammarCompiler:

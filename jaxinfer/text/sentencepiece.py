@@ -29,8 +29,9 @@ def backend_from_pieces(
     space_after_special_tokens: bool = True,
     unigram: bool = False,
     cleanup: Sequence[normalizers.Normalizer] = (),
+    merges: list[tuple[str, str]] | None = None,
 ) -> tokenizers.Tokenizer:
-    """It adds no BOS; see `wrap_in_special_tokens`."""
+    """It adds no BOS; see `wrap_in_special_tokens`. Given `merges`, it has no use for `scores`."""
     unknown_id = next((id_ for id_, kind in enumerate(types) if kind == PieceType.UNKNOWN), None)
     byte_fallback = any(kind == PieceType.BYTE for kind in types)
     model: models.Model
@@ -39,7 +40,7 @@ def backend_from_pieces(
     else:
         vocab = {piece: id_ for id_, piece in reversed(list(enumerate(pieces)))}
         unknown = None if unknown_id is None else pieces[unknown_id]
-        merges = _merges(vocab, scores, types)
+        merges = _merges(vocab, scores, types) if merges is None else merges
         model = models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=byte_fallback)
 
     backend = tokenizers.Tokenizer(model)

@@ -79,6 +79,8 @@ def translate_generation_config(metadata: Metadata) -> Config:
     config: Config = {field: keys.number(key) for key, field in _SAMPLING_FIELDS.items() if key in keys}
     if (top_k := keys.integer("top_k", 0, least=-1)) > 0:
         config["top_k"] = top_k
+    if (suppressed := metadata.numbers("tokenizer.ggml.suppress_tokens", None)) is not None:
+        config["suppress_tokens"] = suppressed.tolist()
     return config
 
 

@@ -23,6 +23,7 @@ _END_TOKENS = frozenset(
     {
         *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"),
         *("<|END_OF_TURN_TOKEN|>", "<EOS_TOKEN>", "<|EOT|>", "<EOT>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+        *("<turn|>", "<|tool_response>"),
     }
 )
 # Qwen and Gemma have `</s>` as ordinary HTML.
@@ -41,22 +42,25 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
     kind = keys.text("model", "none")
     if kind in ("none", "no_vocab"):
         raise NoTokenizerError(f"{metadata.file_name} holds no tokenizer. {_USE_ANOTHER}.")
-    if kind not in ("llama", "gpt2"):
+    if kind not in ("llama", "gpt2", "gemma4"):
         raise keys.error(
-            "model", f"is {kind!r:.80}; only SentencePiece (llama) and BPE (gpt2) are read. {_USE_ANOTHER}"
+            "model", f"is {kind!r:.80}; only SentencePiece (llama) and BPE (gpt2, gemma4) are read. {_USE_ANOTHER}"
         )
     tokens = keys.strings("tokens").decode()
     types = _token_types(keys, tokens)
     named_ids = _named_ids(keys, len(tokens), _SENTENCEPIECE_IDS if kind == "llama" else {})
+    needs_bos = kind == "gemma4"  # Its first files wrongly say otherwise.
     try:
         if kind == "llama":
             backend, adds_bos = _sentencepiece(metadata, tokens, types), True
+        elif kind == "gemma4":
+            backend, adds_bos = _character_pairs(keys, tokens, types), True
         else:
             splitting = _pre_tokenizer(metadata, tokens)
             backend, adds_bos = _byte_pairs(keys, tokens, types, splitting), splitting.adds_bos
         wrap_in_special_tokens(
             backend,
-            bos_id=named_ids.get("bos_token") if keys.switch("add_bos_token", adds_bos) else None,
+            bos_id=named_ids.get("bos_token") if needs_bos or keys.switch("add_bos_token", adds_bos) else None,
             eos_id=named_ids.get("eos_token") if keys.switch("add_eos_token", False) else None,
         )
     except CheckpointError:
@@ -108,11 +112,9 @@ def _end_ids(keys: Metadata, tokens: list[str], types: list[int]) -> list[int]:
 
 def _sentencepiece(metadata: Metadata, tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:
     keys = metadata.under("tokenizer.ggml")
-    # A repeated piece keeps only its first id, which leaves the padding rows without a token.
-    pieces = [tokens[0] if kind == PieceType.UNUSED else token for token, kind in zip(tokens, types, strict=True)]
     prefix_scheme = keys.text("metaspace.prepend_scheme", "always")
     backend = backend_from_pieces(
-        pieces,
+        _without_padding(tokens, types),
         _one_per_token(keys, "scores", len(tokens), 0.0),
         types,
         add_prefix_space=keys.switch("add_space_prefix", True) and prefix_scheme != "never",
@@ -121,6 +123,21 @@ def _sentencepiece(metadata: Metadata, tokens: list[str], types: list[int]) -> t
     if metadata.text("general.architecture", "") == "phi3":
         _swallow_space_after_phi3_markers(backend)
     return backend
+
+
+def _character_pairs(keys: Metadata, tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:
+    """SentencePiece's pieces, with a list of merges in place of scores."""
+    pieces = _without_padding(tokens, types)
+    return backend_from_pieces(pieces, (), types, add_prefix_space=False, merges=_merges(keys))
+
+
+def _without_padding(tokens: list[str], types: list[int]) -> list[str]:
+    """A repeated piece keeps only its first id, which leaves the padding rows without a token."""
+    return [tokens[0] if kind == PieceType.UNUSED else token for token, kind in zip(tokens, types, strict=True)]
+
+
+def _merges(keys: Metadata) -> list[tuple[str, str]]:
+    return [merge.partition(" ")[::2] for merge in keys.strings("merges").decode()]
 
 
 def _swallow_space_after_phi3_markers(backend: tokenizers.Tokenizer) -> None:
@@ -153,8 +170,7 @@ def _pre_tokenizer(metadata: Metadata, tokens: list[str]) -> PreTokenizer:
 
 def _byte_pairs(keys: Metadata, tokens: list[str], types: list[int], splitting: PreTokenizer) -> tokenizers.Tokenizer:
     vocabulary = {token: id_ for id_, token in enumerate(tokens) if types[id_] != PieceType.UNUSED}
-    merges = [merge.partition(" ")[::2] for merge in keys.strings("merges").decode()]
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words_first))
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, _merges(keys), ignore_merges=splitting.whole_words_first))
     if keys.switch("normalizer.nfc", splitting.composes_accents):
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
