@@ -141,7 +141,7 @@ class Intake:
             return None
         opener, closer = turn.reasoning.opener, turn.reasoning.closer
         closer_ids = self.vocabulary.require_tokenizer().encode(closer, add_special_tokens=False)
-        return ThoughtRules(opener, closer, turn.starts_in_reasoning, budget, closer_ids)
+        return ThoughtRules(opener, closer, turn.starts_in_reasoning, budget, closer_ids, turn.before_answer)
 
     def _compile(self, form: StructuredOutputsParams) -> Grammar:
         compile_grammar = self.vocabulary.grammars.compile

@@ -16,10 +16,11 @@ class ThoughtRules:
     is_opened_by_prompt: bool
     budget_tokens: int | None
     closer_token_ids: list[int]
+    before_answer: str
 
 
 class Thought:
-    """The reasoning that a reply may begin with. The space after it is not yet the answer."""
+    """The reasoning that a reply may begin with. The space and the markup after it are not yet the answer."""
 
     def __init__(self, rules: ThoughtRules, tokenizer: Tokenizer) -> None:
         self._rules = rules
@@ -30,6 +31,7 @@ class Thought:
         self._closer = StopStrings([rules.closer])
         self._space_characters = 0
         self._start = ""
+        self._markup_left = rules.before_answer
         self._spent_tokens = 0
         self._forced_tokens = 0
 
@@ -62,9 +64,11 @@ class Thought:
             self._closer.push(text)
             if self._closer.matched:
                 self.stage, text = "closed", self._closer.rest
-        if self.stage == "closed" and (answer := text.lstrip()):
-            self.stage = "answer"
-            return len(answer)
+        if self.stage == "closed" and (rest := text.lstrip()):
+            if not self._markup_left.startswith(rest):
+                self.stage = "answer"
+                return len(rest.removeprefix(self._markup_left))
+            self._markup_left = self._markup_left.removeprefix(rest)
         return 0
 
     def _decide(self, text: str) -> str:

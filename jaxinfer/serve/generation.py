@@ -14,8 +14,9 @@ from jaxinfer.text.effort import LEVELS, follows_effort
 from jaxinfer.text.prompt import PreparedPrompt
 from jaxinfer.text.reasoning import Reasoning
 from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.tools.parser import Piece
 from jaxinfer.text.tools.syntax import ToolCall, ToolCallArguments, ToolCallStart
-from jaxinfer.text.turn import Piece, Turn
+from jaxinfer.text.turn import Turn
 
 WholePiece = str | Reasoning | ToolCall
 

@@ -58,6 +58,8 @@ def in_template_terms(tokenizer: Tokenizer, template: str, given: Mapping[str, A
             variables["reasoning_effort"] = controls.off["reasoning_effort"]
         elif controls.levels:
             variables["reasoning_effort"] = _nearest(effort, controls.levels)
+    elif effort is None and not thinks and not controls.off and controls.levels:  # It can only think less.
+        variables["reasoning_effort"] = controls.levels[0]
     return variables
 
 

@@ -15,6 +15,7 @@ class ReasoningSyntax(NamedTuple):
 
 
 THINK = ReasoningSyntax("<think>", "</think>")
+HARMONY = ReasoningSyntax("<|channel|>analysis<|message|>", "<|end|>")
 _SYNTAXES = {
     "think": THINK,
     "qwen3": THINK,
@@ -25,7 +26,7 @@ _SYNTAXES = {
     "seed_oss": ReasoningSyntax("<seed:think>", "</seed:think>"),
     "gemma4": ReasoningSyntax("<|channel>thought", "<channel|>"),
     "apertus": ReasoningSyntax("<|inner_prefix|>", "<|inner_suffix|>"),
-    "openai_gptoss": ReasoningSyntax("<|channel|>analysis<|message|>", "<|end|>"),
+    "openai_gptoss": HARMONY,
     "none": None,
 }
 _CLOSING_TAG = re.compile(r"</([\w:|]{0,32}(?:think|thought|reason)[\w|]{0,32})>")

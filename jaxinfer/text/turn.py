@@ -7,18 +7,17 @@ from jaxinfer.text.chat_template import choose_template
 from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.dialect import learn_dialect
 from jaxinfer.text.grammar import to_lark
+from jaxinfer.text.harmony import HarmonyParser, is_harmony
 from jaxinfer.text.lark import LarkBuilder
 from jaxinfer.text.messages import normalize_messages, normalize_tools
 from jaxinfer.text.reasoning import Reasoning, ReasoningParser, reasoning_syntax_named
 from jaxinfer.text.rendering import render_conversation
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tools.grammar import CallGrammar
-from jaxinfer.text.tools.parser import ThoughtParser, ToolCallParser
+from jaxinfer.text.tools.parser import Piece, ThoughtParser, ToolCallParser
 from jaxinfer.text.tools.pattern import first_marker, has_marker
 from jaxinfer.text.tools.schemas import without_lookaround
-from jaxinfer.text.tools.syntax import Schemas, ToolCall, ToolCallArguments, ToolCallStart
-
-Piece = str | Reasoning | ToolCallStart | ToolCallArguments | ToolCall
+from jaxinfer.text.tools.syntax import Schemas, ToolCall
 
 _SPACE = r"/[ \n]{1,2}/?"
 
@@ -26,9 +25,11 @@ _SPACE = r"/[ \n]{1,2}/?"
 class ReplyParser:
     """For one choice of one turn."""
 
-    def __init__(self, reasoning: ReasoningParser | None, thought: ThoughtParser, answer: ToolCallParser) -> None:
+    def __init__(
+        self, reasoning: ReasoningParser | None, thought: ThoughtParser | None, answer: ToolCallParser
+    ) -> None:
         self._reasoning = reasoning
-        self._thought: ThoughtParser | None = thought
+        self._thought = thought
         self._answer = answer
         self.call_count = 0
         """Of whole calls."""
@@ -84,6 +85,8 @@ class Turn:
         self.starts_in_reasoning = self._leaves_reasoning_open(conversation)
         self.stop_token_ids = dialect.stop_token_ids(tokenizer.added_tokens)
         """The tokens with which the template ends the model's turn."""
+        self.before_answer = "".join(filter(has_marker, (dialect.after_reasoning, dialect.answer_start.strip())))
+        """The markup between the end of the reasoning and an answer."""
 
         around = (dialect.after_reasoning, dialect.answer_start.strip(), dialect.answer_end)
         wrappers = [*dialect.tools.wrappers, *(text for text in around if has_marker(text))]
@@ -127,6 +130,11 @@ class Turn:
         return lark.build(f"{self._reasoning_rule(lark)} {reply}")
 
     def parser(self) -> ReplyParser:
+        if is_harmony(self.reasoning, self._syntax):
+            is_open = self.starts_in_reasoning
+            return ReplyParser(
+                None, None, HarmonyParser(self._syntax, self._schemas, self._choice, starts_in_reasoning=is_open)
+            )
         reasoning = None
         if self.reasoning:
             reasoning = ReasoningParser(self.reasoning, opened_by_prompt=self.starts_in_reasoning)

@@ -21,15 +21,17 @@ TOKENIZERS = {
 }
 
 
-def prompt_of(opener, closer, *, is_open=False, ends=(), token_ids=(0, 1, 0, 1)):
+def prompt_of(opener, closer, *, is_open=False, ends=(), before_answer="", token_ids=(0, 1, 0, 1)):
     reasoning = SimpleNamespace(opener=opener, closer=closer)
-    turn = SimpleNamespace(reasoning=reasoning, starts_in_reasoning=is_open, stop_token_ids=frozenset(ends))
+    turn = SimpleNamespace(
+        reasoning=reasoning, starts_in_reasoning=is_open, stop_token_ids=frozenset(ends), before_answer=before_answer
+    )
     return PreparedPrompt(None, list(token_ids), turn)
 
 
-def text_after_stops(tokenizer, written, stop, *, is_open=False):
+def text_after_stops(tokenizer, written, stop, **turn):
     intake = Intake(Vocabulary(tokenizer.vocab_size, tokenizer.eos_token_ids, tokenizer), 256, {}, seed=0)
-    prompt = prompt_of("<think>", "</think>", is_open=is_open)
+    prompt = prompt_of("<think>", "</think>", **turn)
     choice = Choice(intake.prepare(prompt, SamplingParams(stop=stop, max_tokens=None)), 0, b"")
     for token_id in [*tokenizer.encode(written, add_special_tokens=False), tokenizer.eos_token_id]:
         if not choice.finish_reason:
@@ -60,6 +62,13 @@ def test_stop_strings_end_the_answer_and_not_the_thought(tokenizer, written, sto
 def test_stop_strings_pass_over_a_thought_that_the_prompt_opened_and_a_special_token_closes():
     tokenizer = byte_tokenizer(special=("<think>", "</think>"))
     assert text_after_stops(tokenizer, "a.</think>\nb.c", ".", is_open=True) == "a.\nb"
+
+
+@pytest.mark.parametrize("special", [(), ("<|start|>", "<|final|>")])
+def test_stop_strings_pass_over_the_markup_between_a_thought_and_its_answer(special):
+    tokenizer, markup = byte_tokenizer(special=special), "<|start|>assistant<|final|>"
+    text = text_after_stops(tokenizer, f"<think>a</think>{markup}An assistant.", "assistant", before_answer=markup)
+    assert text == f"<think>a</think>{'assistant' if special else markup}An "
 
 
 def rambling(state, last):

@@ -51,6 +51,7 @@ def test_effort_gives_the_prompt_that_the_templates_own_variables_give(name, eff
         (("none", "high"), {"enable_thinking": True}, "high", False),
         (("high", "no_think", "low"), {"reasoning_effort": "none"}, "no_think", True),
         (("high", "no_think", "low"), {"enable_thinking": False}, "no_think", False),
+        (("high", "low"), {"enable_thinking": False}, "low", False),
         (("high", "turbo"), {"reasoning_effort": "turbo"}, "turbo", False),
     ],
 )

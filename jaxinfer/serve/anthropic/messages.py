@@ -9,8 +9,8 @@ from jaxinfer.serve.exchange import Exchange, Usage
 from jaxinfer.serve.generation import ChoiceReader, WholePiece, count_prompt_tokens, parsed_outputs, start_turn
 from jaxinfer.serve.wire import EventStream, Json, named_event
 from jaxinfer.text.reasoning import Reasoning
+from jaxinfer.text.tools.parser import Piece
 from jaxinfer.text.tools.syntax import ToolCall, ToolCallArguments, ToolCallStart
-from jaxinfer.text.turn import Piece
 
 # Clients keep a thinking block only if it is signed. Nothing here checks the signature.
 _SIGNATURE = "unsigned"

@@ -12,8 +12,8 @@ from jaxinfer.serve.openai.logprobs import LogprobWriter
 from jaxinfer.serve.openai.requests import ChatRequest
 from jaxinfer.serve.wire import EventStream, Json
 from jaxinfer.text.reasoning import Reasoning
+from jaxinfer.text.tools.parser import Piece
 from jaxinfer.text.tools.syntax import ToolCall, ToolCallArguments, ToolCallStart
-from jaxinfer.text.turn import Piece
 
 
 async def create_chat_completion(exchange: Exchange, request: ChatRequest) -> Json | EventStream:

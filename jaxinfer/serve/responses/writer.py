@@ -11,8 +11,8 @@ from jaxinfer.serve.responses.store import output_item_id
 from jaxinfer.serve.responses.tools import CustomInput, Toolbox
 from jaxinfer.serve.wire import Json, named_event
 from jaxinfer.text.reasoning import Reasoning
+from jaxinfer.text.tools.parser import Piece
 from jaxinfer.text.tools.syntax import ToolCall, ToolCallArguments, ToolCallStart
-from jaxinfer.text.turn import Piece
 
 # For each type of item: the name of its events, and the field of the last one that has the whole text.
 _TEXT_EVENTS = {

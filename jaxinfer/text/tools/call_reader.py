@@ -25,14 +25,14 @@ class CallReader:
         self._json = LiteralReader(cursor)
         self._ends_of_a_name = _ENDS_OF_A_NAME.difference(*schemas)
 
-    def call(self, entry: Entry, on_name: Callable[[str], None], emit: Emit) -> Reading[None]:
+    def call(self, entry: Entry, on_name: Callable[[str], None], emit: Emit, name: str = "") -> Reading[None]:
         """Reads to the end of the arguments, which leaves the markers that close the call."""
         form = entry.form
         holes = yield from self._expect(entry.lead)
         if form.parts.object_keys:
             yield from self._object(*form.parts.object_keys, on_name, emit, is_marked=bool(entry.lead.strip()))
             return
-        on_name(name := holes.get(NAME, ""))
+        on_name(name := holes.get(NAME, name))
         closer = "".join(atoms(fill(form.parts.trail, name=name))[:1])
         if isinstance(style := form.arguments, TaggedArguments):
             yield from self._tagged(style, self._schemas.get(name, {}), closer, emit)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from jaxinfer.text.conversation import ToolChoice
+from jaxinfer.text.reasoning import Reasoning
 from jaxinfer.text.tools.call_reader import CallReader
 from jaxinfer.text.tools.cursor import Cursor, MismatchError, Reading
 from jaxinfer.text.tools.pattern import atoms, is_marker
@@ -19,7 +20,7 @@ from jaxinfer.text.tools.syntax import (
     ToolSyntax,
 )
 
-CallPiece = ToolCallStart | ToolCallArguments | ToolCall
+Piece = str | Reasoning | ToolCallStart | ToolCallArguments | ToolCall
 
 HELD_ARGUMENT_CHARS = 64
 """A call is announced once it is whole or has this much, so that a short broken one is never announced."""
@@ -28,7 +29,7 @@ HELD_ARGUMENT_CHARS = 64
 class _Attempt:
     """What has been read of something that may be a call."""
 
-    def __init__(self, pieces: list[str | CallPiece], names: Iterable[str] | None, no_tool_names: set[str]) -> None:
+    def __init__(self, pieces: list[Piece], names: Iterable[str] | None, no_tool_names: set[str]) -> None:
         self._pieces = pieces
         self._names = names
         self._no_tool_names = no_tool_names
@@ -80,7 +81,7 @@ class ToolCallParser:
         self._openers = tuple(filter(None, self._entries))
         self._cursor = Cursor()
         self._reader = CallReader(self._cursor, schemas)
-        self._pieces: list[str | CallPiece] = []
+        self._pieces: list[Piece] = []
         self._call_pieces = self._pieces
         self._space: list[str] = []  # held, since space beside a call is not content
         self._has_text = self._has_calls = self._is_cut = False
@@ -88,7 +89,7 @@ class ToolCallParser:
         self._broken_was_announced = False
         self._reading = self._read()
 
-    def push(self, text: str, *, last: bool = False, cut: bool = False) -> list[str | CallPiece]:
+    def push(self, text: str, *, last: bool = False, cut: bool = False) -> list[Piece]:
         self._is_cut = cut
         self._cursor.feed(text, last=last)
         next(self._reading, None)
@@ -143,19 +144,19 @@ class ToolCallParser:
             return False
         return first is not None
 
-    def _call(self, entries: Sequence[Entry], first: Entry | None = None) -> Reading[Entry | None]:
-        """The entry by which a call was read. If there is none, the cursor stays."""
+    def _call(self, entries: Sequence[Entry], first: Entry | None = None, name: str = "") -> Reading[Entry | None]:
+        """The entry by which a call was read. If there is none, the cursor stays. A `name` has been read already."""
         cursor = self._cursor
         start = cursor.position
         self._broken_length, self._broken_was_announced = 0, False
         for entry in entries:
-            is_marked = is_marker((first or entry).opener)
+            is_marked = name or is_marker((first or entry).opener)
             # Where no marker says so, only the name tells a call from an answer.
             names = self._choice.names or (None if is_marked else self._schemas)
             pieces = self._call_pieces if self._choice.parallel or not self._has_calls else []
             attempt = _Attempt(pieces, names, self._no_tool_names)
             try:
-                yield from self._reader.call(entry, attempt.set_name, attempt.add)
+                yield from self._reader.call(entry, attempt.set_name, attempt.add, name)
             except MismatchError:
                 self._broken_length = max(self._broken_length, cursor.position - start)
                 self._broken_was_announced = attempt.is_announced
@@ -235,10 +236,10 @@ class ThoughtParser(ToolCallParser):
         pass
 
 
-def _joined(pieces: list[str | CallPiece]) -> list[str | CallPiece]:
-    joined: list[str | CallPiece] = []
+def _joined(pieces: list[Piece]) -> list[Piece]:
+    joined: list[Piece] = []
     for kind, run in groupby(pieces, type):
-        if kind in (str, ToolCallArguments):
+        if kind in (str, Reasoning, ToolCallArguments):
             joined.append(kind("".join(getattr(piece, "text", piece) for piece in run)))
         else:
             joined += run
