@@ -37,8 +37,8 @@ else()
 endif()
 
 set(src ${CMAKE_CURRENT_SOURCE_DIR}/jaxinfer/native/src)
-add_library(drivers OBJECT ${src}/attention.cc ${src}/dispatch.cc ${src}/matmul.cc ${src}/recurrence.cc
-                           ${src}/thread_pool.cc)
+add_library(drivers OBJECT ${src}/attention.cc ${src}/choosing.cc ${src}/dispatch.cc ${src}/matmul.cc
+                           ${src}/recurrence.cc ${src}/thread_pool.cc)
 target_compile_options(drivers PRIVATE -O3)
 foreach(name IN LISTS instruction_sets)
   add_library(${name} OBJECT ${src}/simd/loops.cc)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -85,17 +86,22 @@ class Attention(Block):
             vectors[:2] = (rope(y, batch.rotations(rope)) for y in vectors[:2])
         if self.query_scale:
             vectors[0] = (vectors[0] * self.query_scale(batch.positions)[:, None, None]).astype(x.dtype)
-        paging = batch.paging(self.state)
-        if (sinks := self.sinks.get_value()) is not None:
-            sinks = jnp.broadcast_to(sinks, vectors[0].shape[:2])
-        attended, pages = self.ops.attend(
-            vectors[0], vectors[1:], pages, paging, self.scale, self.state.window, soft_cap=self.soft_cap, sinks=sinks
-        )
+        attended, pages = self.attend(x, vectors[0], vectors[1:], pages, batch)
         if self.gated:
             attended = (attended * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(attended.dtype)
         return self.output(attended.reshape(len(x), -1), batch.live_rows), pages
 
+    def attend(self, x: Array, queries: Array, new: Sequence[Array], state: Any, batch: Batch) -> tuple[Array, Any]:
+        """Stores the `new` keys and values, and reads the cache. A subclass may choose from `x` what to read."""
+        paging, window = batch.paging(self.state), self.state.window
+        if (sinks := self.sinks.get_value()) is not None:
+            sinks = jnp.broadcast_to(sinks, queries.shape[:2])
+        return self.ops.attend(queries, new, state, paging, self.scale, window, soft_cap=self.soft_cap, sinks=sinks)
+
+    def heads_held(self, devices: int) -> tuple[int, int]:
+        """The query heads and the key heads of one device."""
+        return divide(self.heads.queries(1), devices).width, divide(self.heads.keys(1), devices).width
+
     def needs(self, devices: int) -> tuple[Need, ...]:
-        heads, kv_heads = (divide(axis, devices).width for axis in (self.heads.queries(1), self.heads.keys(1)))
-        shape = AttentionShape(heads, kv_heads, self.heads.size, self.state.window)
+        shape = AttentionShape(*self.heads_held(devices), self.heads.size, self.state.window)
         return (replace(shape, soft_cap=self.soft_cap, has_sinks=self.sinks.get_value() is not None),)

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxinfer.quant.codebooks import LATTICES, lattice_points, table_values
-from jaxinfer.quant.encoding import BLOCK_INPUTS, TILE_OUTPUTS, Encoding, ceil_div
-from jaxinfer.quant.kv import KVPages, Scoring
+from jaxinfer.quant.encoding import BLOCK_INPUTS, PAGE_TOKENS, TILE_OUTPUTS, Encoding, ceil_div
+from jaxinfer.quant.kv import KVPages, Scoring, Sparsity
 from jaxinfer.quant.tensor import QuantizedTensor
 
-RECORD_VERSION = 3
+RECORD_VERSION = 4
+MOST_RANK_BYTES = 16 * 2**20
+"""Groups are chosen for as many rows at a time as this holds the scores of."""
 
 _KINDS = ("dense", "affine", "table", "lattice", "mixed")
 _STORAGES = ("float32", "bfloat16", "float16", "int8", "fp8_e4m3", "fp8_e5m2")
@@ -25,6 +27,7 @@ _CACHE_ARRAYS = ("keys", "values", "key_scales", "value_scales")
 _SIGNED_ZERO = 128
 _NO_WINDOW = 2**30
 _ALIGNMENT_BYTES = 64
+_RANK_BYTES, _WIDEST_VECTOR = 8, 16
 
 
 class _Run(NamedTuple):
@@ -101,10 +104,31 @@ def attention_call(
     sizes = tokens, heads, kv_heads, head_dim, value_dim, sequences, max_pages, pool_pages
     options = pages.value_width is not None, sinks is not None, 0 if relative_bias is None else relative_bias.shape[2]
     window, storage = min(scoring.window or _NO_WINDOW, _NO_WINDOW), _STORAGES.index(pages.cache_type)
-    record = struct.pack("13i2f", *sizes, window, *options, storage, scoring.scale, scoring.soft_cap or 0)
+    record = struct.pack(
+        "14i2f", *sizes, window, scoring.listed, *options, storage, scoring.scale, scoring.soft_cap or 0
+    )
     cache = [pages.arrays[name] for name in _CACHE_ARRAYS if name in pages.arrays]
     operands = [queries, page_table, query_starts, context_lengths, *cache, *terms]
     return Call("jaxinfer_paged_attention", record, operands, (tokens, heads, value_dim), scratch_bytes=0)
+
+
+def choosing_call(
+    queries: Any, pages: KVPages, page_table: Any, sequences: Any, group_counts: Any, sparsity: Sparsity
+) -> Call:
+    (tokens, _, head_dim), keys = queries.shape, pages.arrays["keys"]
+    rows_fit = sequences.shape == group_counts.shape == (tokens,)
+    if keys.shape[1:] != (1, PAGE_TOKENS, head_dim) or head_dim % _WIDEST_VECTOR or not rows_fit:
+        raise ValueError(
+            f"Queries {queries.shape}, keys {keys.shape}, sequences {sequences.shape} and group counts "
+            f"{group_counts.shape} do not fit together."
+        )
+    storage = _STORAGES.index(pages.cache_type)
+    record = struct.pack("9i", *queries.shape, *page_table.shape, len(keys), *sparsity, storage)
+    cache = [pages.arrays[name] for name in ("keys", "key_scales") if name in pages.arrays]
+    row_bytes = _RANK_BYTES * page_table.shape[1] * PAGE_TOKENS // sparsity.group_tokens
+    scratch_bytes = row_bytes * max(1, min(tokens, MOST_RANK_BYTES // row_bytes))
+    operands = [queries, page_table, sequences, group_counts, *cache]
+    return Call("jaxinfer_choose_groups", record, operands, (tokens, sparsity.chosen), scratch_bytes)
 
 
 def recurrence_call(rows: Sequence[Any], state: Any, runs: Sequence[Any], *, delta: bool) -> Call:

@@ -10,8 +10,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.native import library
-from jaxinfer.native.calls import Call, attention_call, matmul_call, recurrence_call
-from jaxinfer.quant.kv import KVPages, Scoring
+from jaxinfer.native.calls import Call, attention_call, choosing_call, matmul_call, recurrence_call
+from jaxinfer.quant.kv import KVPages, Scoring, Sparsity
 from jaxinfer.quant.tensor import QuantizedTensor
 
 
@@ -56,11 +56,25 @@ class NativeKernels:
         soft_cap: float | None = None,
         sinks: Float[Array, "tokens heads"] | None = None,
         relative_bias: Float[Array, "tokens heads extent"] | None = None,
+        listed: bool = False,
     ) -> Float[Array, "tokens heads value_dim"]:
         table, starts, lengths = (array.astype(jnp.int32) for array in (page_table, query_starts, context_lengths))
-        scoring = Scoring(scale, window, soft_cap)
+        scoring = Scoring(scale, window, soft_cap, listed)
         call = attention_call(queries.astype(jnp.float32), pages, table, starts, lengths, scoring, sinks, relative_bias)
         return run(call).astype(queries.dtype)
+
+    def choose_groups(
+        self,
+        queries: Float[Array, "tokens heads head_dim"],
+        pages: KVPages,
+        page_table: Int[Array, "sequences max_pages"],
+        sequences: Int[Array, " tokens"],
+        group_counts: Int[Array, " tokens"],
+        sparsity: Sparsity,
+    ) -> Int[Array, "tokens chosen"]:
+        table, sequences, counts = (array.astype(jnp.int32) for array in (page_table, sequences, group_counts))
+        call = choosing_call(queries.astype(jnp.float32), pages, table, sequences, counts, sparsity)
+        return run(call).astype(jnp.int32)
 
     def recurrence(
         self,

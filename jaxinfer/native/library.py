@@ -15,7 +15,7 @@ from jaxinfer.native.calls import RECORD_VERSION
 from jaxinfer.native.threads import thread_count
 
 FILE_NAME = "libjaxinfer_kernels.so"
-FFI_TARGETS = ("jaxinfer_matmul", "jaxinfer_paged_attention", "jaxinfer_recurrence")
+FFI_TARGETS = ("jaxinfer_matmul", "jaxinfer_paged_attention", "jaxinfer_recurrence", "jaxinfer_choose_groups")
 
 _COST = "Without them, quantized models run many times slower on the CPU."
 

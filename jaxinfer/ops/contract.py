@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.quant.kv import KVPages
+from jaxinfer.quant.kv import KVPages, Sparsity
 from jaxinfer.quant.tensor import QuantizedTensor
 
 BackendName = Literal["pallas", "native", "reference"]
@@ -75,6 +75,7 @@ class Kernels(Protocol):
         soft_cap: float | None = None,
         sinks: Float[Array, "tokens heads"] | None = None,
         relative_bias: Float[Array, "tokens heads extent"] | None = None,
+        listed: bool = False,
     ) -> Float[Array, "tokens heads value_dim"]:
         """Causal attention for a ragged batch whose keys and values are already in `pages`.
 
@@ -85,6 +86,26 @@ class Kernels(Protocol):
         A score is `scale * dot(query, key)`, then `soft_cap * tanh(score / soft_cap)`, and then gains the entry of
         `relative_bias` for the key's distance, if that is under the extent. A sink is one more score in the softmax,
         with a value of zero. Both arrays are float32. Heads may be 512 wide, and a latent cache's keys 576.
+
+        With `listed`, an entry of the table is not a page but one token's place, `page * PAGE_TOKENS + offset`. So a
+        sequence may be any keys of the cache, and no others are read. Entries past its context may then hold anything.
+        """
+        ...
+
+    def choose_groups(
+        self,
+        queries: Float[Array, "tokens heads head_dim"],
+        pages: KVPages,
+        page_table: Int[Array, "sequences max_pages"],
+        sequences: Int[Array, " tokens"],
+        group_counts: Int[Array, " tokens"],
+        sparsity: Sparsity,
+    ) -> Int[Array, "tokens chosen"]:
+        """For each row, the best of the first `group_counts` groups of its sequence, in ascending order.
+
+        `pages` has one head, a multiple of 16 wide, and holds a group's key in the place of the group's last token. A
+        score is the sum over heads of `max(dot(query, key), 0)`, and of equal scores the earlier group wins. A row with
+        no more groups than are chosen reads nothing, and gives 0, 1, 2 and so on.
         """
         ...
 

@@ -10,13 +10,13 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.ops import reference_attention, reference_recurrence
+from jaxinfer.ops import reference_attention, reference_choosing, reference_recurrence
 from jaxinfer.ops.contract import Runs
 from jaxinfer.ops.loops import zeros_after
 from jaxinfer.pallas.recurrence_maths import Rows
 from jaxinfer.quant.decode import decode_tiles
 from jaxinfer.quant.encoding import TILE_OUTPUTS, UNTILED_ARRAYS, ceil_div
-from jaxinfer.quant.kv import KVPages, Scoring
+from jaxinfer.quant.kv import KVPages, Scoring, Sparsity
 from jaxinfer.quant.tensor import QuantizedTensor
 
 # Weights decoded at a time: what stays in a CPU's cache, and what hides the launches of a GPU.
@@ -65,7 +65,7 @@ class ReferenceKernels:
         out = zeros_after(x, (len(x), sum(weight.padded_outputs for weight in weights)), self._carried_type(out_dtype))
         return lax.fori_loop(0, block_ends[-1], add_block, out).astype(out_dtype)
 
-    @partial(jax.jit, static_argnames=("self", "scale", "window"))
+    @partial(jax.jit, static_argnames=("self", "scale", "window", "listed"))
     def paged_attention(
         self,
         queries: Float[Array, "tokens heads head_dim"],
@@ -79,11 +79,24 @@ class ReferenceKernels:
         soft_cap: float | None = None,
         sinks: Float[Array, "tokens heads"] | None = None,
         relative_bias: Float[Array, "tokens heads extent"] | None = None,
+        listed: bool = False,
     ) -> Float[Array, "tokens heads value_dim"]:
         operands = queries.astype(self._carried_type(queries.dtype))
-        sequences, scoring = (page_table, query_starts, context_lengths), Scoring(scale, window, soft_cap)
+        sequences, scoring = (page_table, query_starts, context_lengths), Scoring(scale, window, soft_cap, listed)
         batch = reference_attention.Operands(operands, pages, *sequences, scoring, sinks, relative_bias)
         return reference_attention.attend(batch, self.platform).astype(queries.dtype)
+
+    @partial(jax.jit, static_argnames=("self", "sparsity"))
+    def choose_groups(
+        self,
+        queries: Float[Array, "tokens heads head_dim"],
+        pages: KVPages,
+        page_table: Int[Array, "sequences max_pages"],
+        sequences: Int[Array, " tokens"],
+        group_counts: Int[Array, " tokens"],
+        sparsity: Sparsity,
+    ) -> Int[Array, "tokens chosen"]:
+        return reference_choosing.choose_groups(queries, pages, page_table, sequences, group_counts, sparsity)
 
     @partial(jax.jit, static_argnames=("self", "delta"))
     def recurrence(

@@ -76,27 +76,28 @@ def _attend_blocks(
     run_pages: int,
 ) -> Float[Array, "lanes rows heads value_dim"]:
     """Online softmax. A row whose position is negative sees nothing."""
-    queries, (scale, window, soft_cap) = batch.queries.at[batch_rows].get(mode="clip"), batch.scoring
+    queries, (scale, window, soft_cap, _) = batch.queries.at[batch_rows].get(mode="clip"), batch.scoring
     lanes, rows, heads, head_dim = queries.shape
     value_dim = batch.pages.value_width or head_dim
     kv_heads = batch.pages.arrays["keys"].shape[1]
-    run_pages = min(run_pages, batch.page_table.shape[1])
+    entry_tokens = batch.scoring.entry_tokens
+    run_pages = min(run_pages * PAGE_TOKENS // entry_tokens, batch.page_table.shape[1])
     grouped = queries.reshape(lanes, rows, kv_heads, heads // kv_heads, head_dim)
     precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else lax.Precision.DEFAULT
     oldest = jnp.zeros_like(positions) if window is None else jnp.maximum(positions - window + 1, 0)
-    first_pages = oldest[:, 0] // PAGE_TOKENS
-    page_counts = jnp.max(positions, axis=1) // PAGE_TOKENS + 1 - first_pages
+    first_pages = oldest[:, 0] // entry_tokens
+    page_counts = jnp.max(positions, axis=1) // entry_tokens + 1 - first_pages
     head_numbers = jnp.arange(heads).reshape(kv_heads, 1, -1)
 
     def add_run(run: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         largest, total, weighted = state
         table_columns = first_pages[:, None] + run * run_pages + jnp.arange(run_pages)
         page_ids = batch.page_table.at[sequences[:, None], table_columns].get(mode="clip")
-        key_positions = table_columns[:, :1, None] * PAGE_TOKENS + jnp.arange(run_pages * PAGE_TOKENS)
+        key_positions = table_columns[:, :1, None] * entry_tokens + jnp.arange(run_pages * entry_tokens)
         visible = (key_positions <= positions[..., None]) & (key_positions >= oldest[..., None])
-        keys = _read_pages(batch.pages, "key", page_ids, queries.dtype)
+        keys = _read_pages(batch, "key", page_ids, queries.dtype)
         is_latent = batch.pages.value_width is not None
-        values = keys[..., :value_dim] if is_latent else _read_pages(batch.pages, "value", page_ids, queries.dtype)
+        values = keys[..., :value_dim] if is_latent else _read_pages(batch, "value", page_ids, queries.dtype)
         # A weight of zero would not silence a NaN that another sequence left behind.
         values = jnp.where(jnp.any(visible, axis=1)[:, None, :, None], values, 0)
 
@@ -128,14 +129,17 @@ def _attend_blocks(
 
 
 def _read_pages(
-    pages: KVPages, name: str, page_ids: Int[Array, "lanes pages"], dtype: jnp.dtype
+    batch: Operands, name: str, page_ids: Int[Array, "lanes pages"], dtype: jnp.dtype
 ) -> Float[Array, "lanes kv_heads keys head_dim"]:
+    pages, entry_tokens = batch.pages, batch.scoring.entry_tokens
     page_count, kv_heads, _, head_dim = pages.arrays["keys"].shape
     # Gathering from a flat view gives the order that the products need, so XLA has no reason to transpose the cache.
-    slabs = page_ids[:, None] * kv_heads + jnp.arange(kv_heads)[:, None]
+    per_page = PAGE_TOKENS // entry_tokens
+    slabs = (page_ids[:, None] // per_page * kv_heads + jnp.arange(kv_heads)[:, None]) * per_page
+    slabs += page_ids[:, None] % per_page
 
     def gather(array: Array) -> Array:
-        return array.reshape(page_count * kv_heads, PAGE_TOKENS, -1).at[slabs].get(mode="clip")
+        return array.reshape(page_count * kv_heads * per_page, entry_tokens, -1).at[slabs].get(mode="clip")
 
     vectors = decode_stored(gather(pages.arrays[f"{name}s"]), pages.cache_type, dtype)
     if pages.cache_type == "int8":

@@ -11,7 +11,7 @@ from jaxinfer.ops.contract import Runs
 from jaxinfer.ops.workspace import RecurrenceShape
 from jaxinfer.quant.codebooks import LATTICES
 from jaxinfer.quant.encoding import BLOCK_INPUTS, PAGE_TOKENS, Encoding, ceil_div
-from jaxinfer.quant.kv import CacheType, KVPages, page_specs
+from jaxinfer.quant.kv import CacheType, KVPages, Sparsity, page_specs
 from jaxinfer.quant.pack import FLOAT_DTYPES
 from jaxinfer.quant.tensor import QuantizedTensor
 
@@ -63,6 +63,16 @@ class AttentionUse(NamedTuple):
     soft_cap: float | None = None
     has_sinks: bool = False
     bias_extent: int = 0
+    listed: bool = False
+
+
+class IndexUse(NamedTuple):
+    """How a model calls `choose_groups`."""
+
+    heads: int
+    head_dim: int
+    sparsity: Sparsity
+    cache_type: CacheType
 
 
 def random_floats(shape: tuple[int, ...], dtype: str, seed: int = 0) -> np.ndarray:
@@ -117,7 +127,20 @@ def random_batch(use: AttentionUse, sequences: Sequence[tuple[int, int]], tokens
     specs = page_specs(use.cache_type, int(page_counts.sum()), use.kv_heads, use.head_dim, latent=bool(use.value_width))
     pages = KVPages({name: fill(*spec) for name, spec in specs.items()}, use.cache_type, use.value_width)
     starts = np.cumsum([0, *rows], dtype=np.int32)
+    if use.listed:
+        places = page_table[:, :, None] * PAGE_TOKENS + random.permutation(PAGE_TOKENS).astype(np.int32)
+        page_table = places.reshape(len(sequences), -1)
     return random_floats((tokens, use.heads, use.head_dim), dtype), pages, page_table, starts, contexts
+
+
+def random_index(use: IndexUse, tokens: int, dtype: str) -> tuple:
+    """The arrays of `choose_groups`. Rows take turns between two sequences, and the first has nothing to choose."""
+    group_tokens, chosen = use.sparsity
+    most_groups = 3 * chosen + 5
+    keys = AttentionUse(use.heads, 1, use.head_dim, use.cache_type, None, value_width=use.head_dim)
+    queries, pages, page_table, *_ = random_batch(keys, [(1, most_groups * group_tokens)] * 2, tokens, dtype)
+    counts = np.linspace(chosen, most_groups, tokens).astype(np.int32)
+    return queries, pages, page_table, np.arange(tokens, dtype=np.int32) % 2, counts
 
 
 def random_recurrence(shape: RecurrenceShape, runs: Runs, tokens: int) -> tuple:

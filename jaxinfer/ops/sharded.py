@@ -14,9 +14,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.ops.contract import Kernels, Runs
+from jaxinfer.ops.sparse_attention import Index, attend_sparsely
 from jaxinfer.quant.decode import take_rows
 from jaxinfer.quant.encoding import BLOCK_INPUTS, TILE_OUTPUTS, UNTILED_ARRAYS
-from jaxinfer.quant.kv import KVPages, write_pages
+from jaxinfer.quant.kv import KVPages, Sparsity, write_pages
 from jaxinfer.quant.tensor import QuantizedTensor
 
 Split = Literal["output", "input"] | None
@@ -162,6 +163,26 @@ class Ops:
 
         heads, rows = P(None, self.axis), (queries, sinks, relative_bias)
         return self._on_each(local, (heads, heads, heads, P()), (heads, heads))(rows, new, pages, paging)
+
+    def attend_sparsely(
+        self,
+        queries: Array,
+        new: Sequence[Array],
+        pages: KVPages,
+        index: Index,
+        paging: Paging,
+        scale: float,
+        sparsity: Sparsity,
+    ) -> tuple[Float[Array, "tokens heads head_dim"], KVPages]:
+        """As `attend`. Every device has the whole index, and makes the same choice from it."""
+        attend = partial(attend_sparsely, self.kernels, scale=scale, sparsity=sparsity)
+
+        def local(queries: Array, new: Sequence[Array], pages: KVPages, index: Index, paging: Paging) -> Any:
+            pages = write_pages(pages, new[0], new[1], paging.places)
+            return attend(queries, pages, index, *paging[1:]), pages
+
+        heads = P(None, self.axis)
+        return self._on_each(local, (heads, heads, heads, P(), P()), (heads, heads))(queries, new, pages, index, paging)
 
     def recur(self, rows: Sequence[Array], state: Array, runs: Runs, *, delta: bool) -> tuple[Array, Array]:
         """`rows` are the first five operands of `Kernels.recurrence`. Like the state, they are divided by head."""

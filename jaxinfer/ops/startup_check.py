@@ -13,11 +13,12 @@ from jaxtyping import Array
 from jaxinfer.errors import EngineError
 from jaxinfer.ops.contract import Kernels
 from jaxinfer.ops.reference import ReferenceKernels
-from jaxinfer.ops.samples import AttentionUse
+from jaxinfer.ops.samples import AttentionUse, IndexUse
 from jaxinfer.ops.trials import (
     TRIAL_EXPERTS,
     as_kernels_see,
     attention_trial,
+    choosing_trial,
     expert_trial,
     find_fault,
     find_faults,
@@ -57,6 +58,10 @@ class MendedKernels:
         kernels = self.reference if ("paged_attention", None) in self.dropped else self.kernels
         return kernels.paged_attention(*operands, **settings)
 
+    def choose_groups(self, *operands: Any, **settings: Any) -> Array:
+        kernels = self.reference if ("choose_groups", None) in self.dropped else self.kernels
+        return kernels.choose_groups(*operands, **settings)
+
     def recurrence(self, *operands: Any, **settings: Any) -> tuple[Array, Array]:
         kernels = self.reference if ("recurrence", None) in self.dropped else self.kernels
         return kernels.recurrence(*operands, **settings)
@@ -78,6 +83,7 @@ def checked_kernels(
     recurrences: Iterable[RecurrenceShape],
     matmul_rows: Iterable[int],
     rows_per_expert: Iterable[float],
+    indexes: Iterable[IndexUse] = (),
 ) -> Kernels:
     """`explicit` kernels were asked for by name, so a fault in one is an error. The rows choose the tiles to try."""
     plain, stacked = (dict.fromkeys(map(as_kernels_see, used)) for used in (encodings, expert_encodings))
@@ -86,6 +92,7 @@ def checked_kernels(
     trials = [matmul_trial(encoding, rows, dtype) for encoding in plain for rows in plain_rows]
     trials += [expert_trial(encoding, rows, dtype) for encoding in stacked for rows in stacked_rows]
     trials += [attention_trial(use, rows, dtype) for use in dict.fromkeys(attention) for rows in TRIAL_ROWS]
+    trials += [choosing_trial(use, TRIAL_ROWS[0], dtype) for use in dict.fromkeys(indexes)]
     trials += [recurrence_trial(shape, rows) for shape in dict.fromkeys(recurrences) for rows in TRIAL_ROWS]
     reference = ReferenceKernels("cpu" if device.platform == "cpu" else "cuda")
     dropped: set[tuple[str, Encoding | None]] = set()

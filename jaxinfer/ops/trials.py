@@ -11,7 +11,15 @@ import numpy as np
 
 from jaxinfer.ops.contract import Kernels, Runs
 from jaxinfer.ops.reference import ReferenceKernels
-from jaxinfer.ops.samples import AttentionUse, random_batch, random_floats, random_recurrence, random_weight
+from jaxinfer.ops.samples import (
+    AttentionUse,
+    IndexUse,
+    random_batch,
+    random_floats,
+    random_index,
+    random_recurrence,
+    random_weight,
+)
 from jaxinfer.ops.workspace import RecurrenceShape
 from jaxinfer.quant.encoding import Encoding
 
@@ -25,7 +33,7 @@ TRIAL_EXPERTS = 4
 
 class Trial(NamedTuple):
     kernel: str
-    subject: Encoding | AttentionUse | RecurrenceShape
+    subject: Encoding | AttentionUse | IndexUse | RecurrenceShape
     rows: int
     dtype: str
     operands: Callable[[], tuple]
@@ -33,7 +41,7 @@ class Trial(NamedTuple):
 
     def __str__(self) -> str:
         subject = self.subject
-        if isinstance(subject, AttentionUse):
+        if isinstance(subject, AttentionUse | IndexUse):
             name = f"a {subject.cache_type} cache with heads of {subject.head_dim}"
         elif isinstance(subject, RecurrenceShape):
             name = f"{'Gated DeltaNet' if subject.delta else 'Mamba2'} heads of {subject.key_dim} x {subject.value_dim}"
@@ -88,11 +96,17 @@ def attention_trial(use: AttentionUse, rows: int, dtype: str) -> Trial:
         return random_batch(use, [(1, 700), (rows - 2, rows + 19)], rows, dtype)
 
     settings: dict[str, Any] = {"scale": use.head_dim**-0.5, "window": use.window, "soft_cap": use.soft_cap}
+    if use.listed:
+        settings["listed"] = True
     if use.has_sinks:
         settings["sinks"] = 3 * random_floats((rows, use.heads), "float32", seed=1)
     if use.bias_extent:
         settings["relative_bias"] = random_floats((rows, use.heads, use.bias_extent), "float32", seed=2)
     return Trial("paged_attention", use, rows, dtype, operands, settings)
+
+
+def choosing_trial(use: IndexUse, rows: int, dtype: str) -> Trial:
+    return Trial("choose_groups", use, rows, dtype, lambda: random_index(use, rows, dtype), {"sparsity": use.sparsity})
 
 
 def recurrence_trial(shape: RecurrenceShape, rows: int) -> Trial:

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from jaxinfer.native.calls import MOST_RANK_BYTES
 from jaxinfer.ops.contract import BackendName
 from jaxinfer.ops.reference import SLICE_WEIGHTS
 from jaxinfer.ops.reference_attention import LONG_BLOCKING, SHORT_BLOCKING
+from jaxinfer.ops.reference_choosing import MOST_LANES, MOST_SCORES, RUN_GROUPS
 from jaxinfer.ops.reference_recurrence import CHUNK_ROWS, STEPPED_LANES
 from jaxinfer.pallas.tiles import (
     ATTENTION_TILES,
@@ -13,9 +15,11 @@ from jaxinfer.pallas.tiles import (
     CHUNK_TILE,
     LEAST_SPLIT_INPUTS,
     MATMUL_TILES,
+    MOST_INDEX_SCORES,
     MOST_STEPPED_ROWS,
 )
 from jaxinfer.quant.encoding import PAGE_TOKENS, TILE_OUTPUTS, round_up
+from jaxinfer.quant.kv import Sparsity
 
 _FLOAT32_BYTES = 4
 # A recurrence keeps some small arrays of indexes, and XLA starts each array at a multiple of 256 bytes.
@@ -52,7 +56,8 @@ class AttentionShape:
     soft_cap: float | None = None
     has_sinks: bool = False
     bias_extent: int = 0
-    """The start-up check tries the kernel with these four, so a block declares all that it passes."""
+    listed: bool = False
+    """The start-up check tries the kernel with these five, so a block declares all that it passes."""
 
     def workspace_bytes(self, backend: BackendName, platform: str, tokens: int, sequences: int) -> int:
         """The relative bias is counted here too, with the copy of it that decodes beside a prompt get."""
@@ -60,6 +65,26 @@ class AttentionShape:
         return _FLOAT32_BYTES * biases + attention_workspace_bytes(
             backend, platform=platform, tokens=tokens, heads=self.heads, kv_heads=self.kv_heads, head_dim=self.head_dim
         )
+
+
+@dataclass(frozen=True)
+class IndexShape:
+    heads: int
+    head_dim: int
+    sparsity: Sparsity
+
+    def workspace_bytes(self, backend: BackendName, platform: str, tokens: int, sequences: int) -> int:
+        """Scores are held for a bounded number of groups at a time, so this holds for any context."""
+        group_tokens, chosen = self.sparsity
+        # A token's queries, its group's keys, the places that it reads, and the numbers that lead to those.
+        values = tokens * ((3 * self.heads + 2 * group_tokens) * self.head_dim + (chosen + 1) * (group_tokens + 4))
+        if backend == "native":
+            return _FLOAT32_BYTES * values + MOST_RANK_BYTES
+        if backend == "pallas":
+            return _FLOAT32_BYTES * (values + MOST_INDEX_SCORES)
+        # A sort holds the scores and their numbers twice.
+        values += 5 * MOST_SCORES + min(MOST_LANES, tokens) * RUN_GROUPS * (2 * self.head_dim + self.heads)
+        return _FLOAT32_BYTES * values + (_CUBLAS_BYTES if platform == "cuda" else 0)
 
 
 @dataclass(frozen=True)

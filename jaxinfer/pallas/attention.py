@@ -32,7 +32,7 @@ from jaxinfer.quant.kv import KVPages, Scoring, decode_stored
 # Finite, so that a row which has seen no key yet computes no NaN.
 _NO_SCORE = -1e30
 # A dot sums over at least this many values.
-_LEAST_DOT_LENGTH = 16
+LEAST_DOT_LENGTH = 16
 _LOG2_E = math.log2(math.e)
 _EXPONENT_BITS = {"fp8_e4m3": 4, "fp8_e5m2": 5}
 
@@ -68,9 +68,9 @@ def paged_attention(
 ) -> Float[Array, "tokens heads value_dim"]:
     tokens = len(queries.vectors)
     first_rows, row_counts = query_starts[:-1], jnp.diff(query_starts)
-    operands = Operands(queries, _in_16_bits(pages), page_table, context_lengths, first_rows, row_counts)
+    operands = Operands(queries, in_16_bits(pages), page_table, context_lengths, first_rows, row_counts)
     launch = partial(_launch, scoring=scoring, card=card, interpret=interpret)
-    if tokens <= DECODE_TOKENS or queries.vectors.dtype == jnp.float32:
+    if tokens <= DECODE_TOKENS or scoring.listed or queries.vectors.dtype == jnp.float32:
         out = launch(operands, "decode")
     else:
         # A decode would leave a prompt's tile nearly empty, so decodes get a launch of their own, a row to a sequence.
@@ -85,7 +85,7 @@ def paged_attention(
     return jnp.where(jnp.arange(tokens)[:, None, None] < query_starts[-1], out, 0)
 
 
-def _in_16_bits(pages: KVPages) -> KVPages:
+def in_16_bits(pages: KVPages) -> KVPages:
     """Views an 8-bit cache as uint16, each an even and an odd dimension. XLA copies nothing for it.
 
     A card transposes 16-bit values as it loads them, but not bytes. Also, Pallas's signed 32-bit offsets cannot reach
@@ -112,7 +112,8 @@ def _launch(
     in_bytes = operands.pages.arrays["keys"].shape[-1] < head_dim
     tile = attention_tile(card, purpose, group, max(value_dim, head_dim - value_dim), value_bytes, in_bytes)
     full_blocks = ceil_div(tokens * group, tile.rows)
-    longest_context = max_pages * PAGE_TOKENS if window is None else min(max_pages * PAGE_TOKENS, window + tokens)
+    most_keys = max_pages * scoring.entry_tokens
+    longest_context = most_keys if window is None else min(most_keys, window + tokens)
     splits = context_splits(card, tile, full_blocks * kv_heads, longest_context)
 
     means, log_totals = triton.launch(
@@ -205,13 +206,20 @@ def _attend(
         largest, total, weighted = state
         positions = step * step_keys + triton.count(step_keys)
         is_seen = (positions >= keys.start) & (positions < keys.end)
-        page_ids = triton.load(operands.page_table, keys.sequence, lax.div(positions, PAGE_TOKENS), mask=is_seen)
-        slots = page_ids, keys.kv_head, lax.rem(triton.count(step_keys), PAGE_TOKENS)
+        if scoring.listed:
+            listed = triton.load(operands.page_table, keys.sequence, positions, mask=is_seen)
+            slots = lax.div(listed, PAGE_TOKENS), keys.kv_head, lax.rem(listed, PAGE_TOKENS)
+        else:
+            page_ids = triton.load(operands.page_table, keys.sequence, lax.div(positions, PAGE_TOKENS), mask=is_seen)
+            slots = page_ids, keys.kv_head, lax.rem(triton.count(step_keys), PAGE_TOKENS)
+
+        def read(name: str, span: range) -> list[Array]:
+            return read_vectors(pages, keys.ptx, name, span, slots, is_seen, dtype)
 
         def unit(name: str) -> Array:
             return 1 / INTEGER_UNIT * triton.load(pages.arrays[name], *slots, mask=is_seen)[None]
 
-        key_parts = [part for span in spans for part in _read_vectors(keys, "keys", span, slots, is_seen, dtype)]
+        key_parts = [part for span in spans for part in read("keys", span)]
         products = reduce(jnp.add, (triton.dot(*pair, 1, 1) for pair in zip(queries, key_parts, strict=True)))
         key_unit = unit("key_scales") if is_scaled else 1.0
         scores = _scores(products, key_unit, rows, positions, operands.queries, scoring)
@@ -221,9 +229,7 @@ def _attend(
         total = total * decay + jnp.sum(weights, axis=1)
         if is_scaled:  # Dividing by the unit here also keeps small weights out of float16's subnormal range.
             weights *= key_unit if is_latent else unit("value_scales")
-        values = (
-            key_parts[:value_parts] if is_latent else _read_vectors(keys, "values", spans[0], slots, is_seen, dtype)
-        )
+        values = key_parts[:value_parts] if is_latent else read("values", spans[0])
         parts = zip(weighted, values, strict=True)
         weighted = [part * decay[:, None] + triton.dot(weights.astype(dtype), value, 1, 0) for part, value in parts]
         return new_largest, total, weighted
@@ -247,7 +253,7 @@ def _scores(
     scoring: Scoring,
 ) -> Float[Array, "rows keys"]:
     """In powers of two, and minus infinity for a key that the row does not see."""
-    scale, window, soft_cap = scoring
+    scale, window, soft_cap, _ = scoring
     if soft_cap is None:
         scores = products * (scale * _LOG2_E * unit)
     else:
@@ -266,34 +272,38 @@ def _spans(operands: Operands) -> list[range]:
     return [span for span in (range(cut), range(cut, stored)) if span]
 
 
-def _columns(span: range) -> Int[Array, "1 columns"]:
-    return span.start + triton.count(max(_LEAST_DOT_LENGTH, power_of_two_above(len(span))))[None]
+def columns_of(span: range) -> Int[Array, "1 columns"]:
+    return span.start + triton.count(max(LEAST_DOT_LENGTH, power_of_two_above(len(span))))[None]
 
 
 def _places(operands: Operands, rows: _Rows, span: range) -> list[tuple[tuple[Array, ...], Array]]:
     """Indexes and a mask for a span of queries or results. An 8-bit cache has two parts: even and odd dimensions."""
-    parts, columns = operands.queries.vectors.shape[-1] // operands.pages.arrays["keys"].shape[-1], _columns(span)
+    parts, columns = operands.queries.vectors.shape[-1] // operands.pages.arrays["keys"].shape[-1], columns_of(span)
     mask = rows.is_live[:, None] & (columns < span.stop)
     return [((rows.tokens[:, None], rows.heads[:, None], parts * columns + part), mask) for part in range(parts)]
 
 
-def _read_vectors(
-    keys: _Keys, name: str, span: range, slots: tuple[Array, ...], is_seen: Bool[Array, " keys"], dtype: jnp.dtype
+def read_vectors(
+    pages: KVPages,
+    ptx: Ptx,
+    name: str,
+    span: range,
+    slots: tuple[Array, ...],
+    is_seen: Bool[Array, " keys"],
+    dtype: jnp.dtype,
 ) -> list[Float[Array, "keys columns"]]:
     """An int8 cache gives multiples of `INTEGER_UNIT`."""
-    pages, (page_ids, kv_head, offsets), columns = keys.operands.pages, slots, _columns(span)
+    (page_ids, kv_head, offsets), columns = slots, columns_of(span)
     mask = is_seen[:, None] & (columns < span.stop)
     stored = triton.load(pages.arrays[name], page_ids[:, None], kv_head, offsets[:, None], columns, mask=mask)
     if pages.cache_type != "int8" and pages.cache_type not in _EXPONENT_BITS:
         return [decode_stored(stored, pages.cache_type, dtype)]
     # Float16 holds every 8-bit value exactly, so float32 loses nothing by way of it.
-    pairs = Pairs(keys.ptx, jnp.dtype(jnp.float16) if dtype == jnp.float32 else dtype)
+    pairs = Pairs(ptx, jnp.dtype(jnp.float16) if dtype == jnp.float32 else dtype)
 
     def widen(byte: int) -> Array:
         if pages.cache_type == "int8":
-            return pairs.integers(
-                keys.ptx.logic(lambda a, b, _: a ^ b, stored, 0x8080 * BOTH_HALVES, 0), byte, 0xFF, 128.0
-            )
+            return pairs.integers(ptx.logic(lambda a, b, _: a ^ b, stored, 0x8080 * BOTH_HALVES, 0), byte, 0xFF, 128.0)
         pair, shortfall = pairs.floats(stored, byte, byte + 2, _EXPONENT_BITS[pages.cache_type])
         return pair if shortfall == 1 else pairs.multiply(pair, pairs.both(shortfall))
 

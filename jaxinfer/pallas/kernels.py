@@ -9,11 +9,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.pallas.attention import Queries, paged_attention
+from jaxinfer.pallas.choosing import choose_groups
 from jaxinfer.pallas.matmul import matmul
 from jaxinfer.pallas.recurrence import recurrence
 from jaxinfer.pallas.recurrence_maths import Rows
 from jaxinfer.pallas.tiles import Card, card_of
-from jaxinfer.quant.kv import KVPages, Scoring
+from jaxinfer.quant.kv import KVPages, Scoring, Sparsity
 from jaxinfer.quant.tensor import QuantizedTensor
 
 
@@ -47,7 +48,7 @@ class PallasKernels:
     ) -> Float[Array, "rows padded_outputs"]:
         return matmul(x, weights, None, rows_per_expert, out_dtype, self.card, self.interpret)
 
-    @partial(jax.jit, static_argnames=("self", "scale", "window", "soft_cap"))
+    @partial(jax.jit, static_argnames=("self", "scale", "window", "soft_cap", "listed"))
     def paged_attention(
         self,
         queries: Float[Array, "tokens heads head_dim"],
@@ -61,11 +62,24 @@ class PallasKernels:
         soft_cap: float | None = None,
         sinks: Float[Array, "tokens heads"] | None = None,
         relative_bias: Float[Array, "tokens heads extent"] | None = None,
+        listed: bool = False,
     ) -> Float[Array, "tokens heads value_dim"]:
-        rows, scoring = Queries(queries, sinks, relative_bias), Scoring(scale, window, soft_cap)
+        rows, scoring = Queries(queries, sinks, relative_bias), Scoring(scale, window, soft_cap, listed)
         return paged_attention(
             rows, pages, page_table, query_starts, context_lengths, scoring, self.card, self.interpret
         )
+
+    @partial(jax.jit, static_argnames=("self", "sparsity"))
+    def choose_groups(
+        self,
+        queries: Float[Array, "tokens heads head_dim"],
+        pages: KVPages,
+        page_table: Int[Array, "sequences max_pages"],
+        sequences: Int[Array, " tokens"],
+        group_counts: Int[Array, " tokens"],
+        sparsity: Sparsity,
+    ) -> Int[Array, "tokens chosen"]:
+        return choose_groups(queries, pages, page_table, sequences, group_counts, sparsity, self.card, self.interpret)
 
     @partial(jax.jit, static_argnames=("self", "delta"))
     def recurrence(

@@ -48,6 +48,14 @@ class AttentionTile(NamedTuple):
     resident: int
 
 
+class ChoosingTile(NamedTuple):
+    groups: int
+    """At most; fewer if their keys would pass `MOST_INDEX_KEY_BYTES`."""
+    warps: int
+    stages: int
+    resident: int
+
+
 class RecurrenceTile(NamedTuple):
     rows: int
     columns: int
@@ -81,6 +89,11 @@ ATTENTION_TILES = {
     "prompt": AttentionTile(rows=128, keys=64, warps=8, stages=5, resident=1),
     "float32": AttentionTile(rows=16, keys=16, warps=4, stages=1, resident=2),
 }
+SCORING_TILE = ChoosingTile(groups=64, warps=4, stages=3, resident=4)
+SELECTING_TILE = ChoosingTile(groups=2048, warps=8, stages=1, resident=1)
+MOST_INDEX_KEY_BYTES = 16 * 1024
+# Groups are chosen for as many rows at a time as this holds the scores of.
+MOST_INDEX_SCORES = 2**23
 # A decode reads whole cache lines. A chunk's matmuls are in float32, and with a larger tile they spill registers.
 ROW_TILE = RecurrenceTile(rows=1, columns=32, warps=4)
 CHUNK_TILE = RecurrenceTile(rows=16, columns=16, warps=8)

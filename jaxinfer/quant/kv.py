@@ -44,6 +44,19 @@ class Scoring(NamedTuple):
     scale: float
     window: int | None = None
     soft_cap: float | None = None
+    listed: bool = False
+
+    @property
+    def entry_tokens(self) -> int:
+        """How many tokens one entry of the table stands for."""
+        return 1 if self.listed else PAGE_TOKENS
+
+
+class Sparsity(NamedTuple):
+    """A token reads the `chosen` best groups of `group_tokens` neighbouring keys. A page holds whole groups."""
+
+    group_tokens: int
+    chosen: int
 
 
 def page_specs(
@@ -78,6 +91,15 @@ def write_pages(
         flat = array.reshape(row_count, *array.shape[3:])
         written[name] = set_rows(flat, rows, updates[name].reshape(-1, *array.shape[3:])).reshape(array.shape)
     return replace(pages, arrays=written)
+
+
+def read_keys(pages: KVPages, places: Int[Array, "..."]) -> Float[Array, "... head_dim"]:
+    """In float32, from a cache of one head. A place that is out of range gives some other key."""
+    stored = pages.arrays["keys"]
+    keys = decode_stored(stored.reshape(-1, stored.shape[-1]).at[places].get(mode="clip"), pages.cache_type, np.float32)
+    if pages.cache_type == "int8":
+        keys *= pages.arrays["key_scales"].reshape(-1, 1).at[places].get(mode="clip")
+    return keys
 
 
 def set_rows(array: Array, rows: Int[Array, " count"], values: Array) -> Array:

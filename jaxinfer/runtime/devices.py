@@ -16,10 +16,10 @@ from jaxinfer.models.sharding import Sharded
 from jaxinfer.models.weights import Matrix
 from jaxinfer.ops.backends import make_kernels
 from jaxinfer.ops.contract import Kernels
-from jaxinfer.ops.samples import AttentionUse
+from jaxinfer.ops.samples import AttentionUse, IndexUse
 from jaxinfer.ops.sharded import Ops
 from jaxinfer.ops.startup_check import checked_kernels
-from jaxinfer.ops.workspace import AttentionShape, RecurrenceShape
+from jaxinfer.ops.workspace import AttentionShape, IndexShape, RecurrenceShape
 from jaxinfer.planner.layout import Layout
 from jaxinfer.planner.memory import Place
 from jaxinfer.quant.encoding import ArraySpec
@@ -170,6 +170,9 @@ class Devices:
                 AttentionUse(**vars(need), cache_type=layout.cache_type)
                 for need in needs
                 if isinstance(need, AttentionShape)
+            ],
+            indexes=[
+                IndexUse(**vars(need), cache_type=layout.cache_type) for need in needs if isinstance(need, IndexShape)
             ],
             recurrences=[need for need in needs if isinstance(need, RecurrenceShape)],
         )

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxinfer.native.calls import Call, attention_call, matmul_call, recurrence_call
+from jaxinfer.native.calls import Call, attention_call, choosing_call, matmul_call, recurrence_call
 from jaxinfer.ops.workspace import RecurrenceShape
-from jaxinfer.quant.kv import Scoring
+from jaxinfer.quant.kv import Scoring, Sparsity
 from jaxinfer.quant.pack import assemble, pack_planes
 from tests.ops.attention_cases import CACHE_TYPES, attention_case, random_terms
 from tests.ops.recurrence_cases import MIXED, recurrence_case
+from tests.ops.sparse_cases import choosing_case
 from tests.random_tensors import ENCODINGS, random_experts, random_tensor
 
 EXACT_ERROR = 1e-5
@@ -38,7 +39,8 @@ class Case(NamedTuple):
 
 @cache
 def every_case():
-    return [*_encoding_cases(), *_extreme_cases(), *_expert_cases(), *_attention_cases(), *_recurrence_cases()]
+    matmuls = *_encoding_cases(), *_extreme_cases(), *_expert_cases()
+    return [*matmuls, *_attention_cases(), *_choosing_cases(), *_recurrence_cases()]
 
 
 def _encoding_cases():
@@ -89,6 +91,13 @@ def _attention_cases():
     scoring = Scoring(48**-0.5, soft_cap=terms.pop("soft_cap"))
     call = attention_call(*jax.device_get(arguments), scoring, **terms)
     yield Case("latent attention with every term", call, expected, 10 * EXACT_ERROR)
+
+
+def _choosing_cases():
+    for cache_type in CACHE_TYPES:
+        sparsity = Sparsity(4, 7)
+        arguments, expected = choosing_case(cache_type, rows=3, context=1100, sparsity=sparsity, index_heads=5)
+        yield Case(f"choosing from {cache_type}", choosing_call(*arguments, sparsity), expected, 0)
 
 
 def _recurrence_cases():

@@ -11,7 +11,7 @@
 using namespace jaxinfer;
 
 // In the order of FFI_TARGETS in library.py.
-constexpr decltype(&matmul) kKernels[] = {matmul, paged_attention, recurrence};
+constexpr decltype(&matmul) kKernels[] = {matmul, paged_attention, recurrence, choose_groups};
 constexpr int kStateOperand = 5;
 
 static int64_t read_number() {

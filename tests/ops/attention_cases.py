@@ -48,8 +48,8 @@ def attention_case(
         for column in np.unique(seen // PAGE_TOKENS):
             page_table[index, column] = next(free_pages)
         slots = page_table[index, seen // PAGE_TOKENS], slice(None), seen % PAGE_TOKENS
-        keys = _store(arrays, "key", slots, cache_type, random)
-        values = keys[..., :value_width] if value_width else _store(arrays, "value", slots, cache_type, random)
+        keys = store_random(arrays, "key", slots, cache_type, random)
+        values = keys[..., :value_width] if value_width else store_random(arrays, "value", slots, cache_type, random)
         keys, values = (np.repeat(vectors, heads // kv_heads, axis=1) for vectors in (keys, values))
         own = slice(starts[index], starts[index + 1])
         ages = np.arange(context - rows, context)[:, None] - seen
@@ -66,7 +66,7 @@ def attention_case(
     return jax.device_put((queries, KVPages(arrays, cache_type, value_width), page_table, starts, lengths)), expected
 
 
-def _store(arrays, name, slots, cache_type, random):
+def store_random(arrays, name, slots, cache_type, random):
     """Fills the slots, and returns what they stand for."""
     stored = arrays[f"{name}s"]
     shape = stored[slots].shape

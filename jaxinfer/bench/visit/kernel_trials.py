@@ -5,11 +5,19 @@ from typing import get_args
 
 from jaxinfer.bench.visit.models import open_card
 from jaxinfer.bench.visit.parts import Outcome, Setting, Steps
-from jaxinfer.ops.samples import ENCODINGS, AttentionUse
+from jaxinfer.ops.samples import ENCODINGS, AttentionUse, IndexUse
 from jaxinfer.ops.startup_check import TRIAL_ROWS
-from jaxinfer.ops.trials import Trial, attention_trial, expert_trial, find_fault, matmul_trial, recurrence_trial
+from jaxinfer.ops.trials import (
+    Trial,
+    attention_trial,
+    choosing_trial,
+    expert_trial,
+    find_fault,
+    matmul_trial,
+    recurrence_trial,
+)
 from jaxinfer.ops.workspace import RecurrenceShape
-from jaxinfer.quant.kv import CacheType
+from jaxinfer.quant.kv import CacheType, Sparsity
 
 
 def trials_for(dtype: str, rehearse: bool) -> list[Trial]:
@@ -21,12 +29,15 @@ def trials_for(dtype: str, rehearse: bool) -> list[Trial]:
         AttentionUse(8, 1, 512, "float16", None),
         AttentionUse(20, 1, 576, "float16", None, value_width=512),
         AttentionUse(8, 2, 64, "float16", 128, soft_cap=2.0, has_sinks=True, bias_extent=100),
+        AttentionUse(24, 2, 256, "float16", None, listed=True),
     ]
+    indexes = [IndexUse(4, 128, Sparsity(4, 512), cache_type) for cache_type in ("float16", "int8")]
     recurrences = RecurrenceShape(6, 2, 128, 128, delta=True), RecurrenceShape(8, 1, 128, 80, delta=False)
     trials = [
         *(matmul_trial(int4, rows, dtype) for rows in (1, 16, 32, 64)),
         *(expert_trial(ENCODINGS[name], rows, dtype) for name in ("int4", "q4_k", "bfloat16") for rows in TRIAL_ROWS),
         *(attention_trial(use, rows, dtype) for use in uses for rows in TRIAL_ROWS),
+        *(choosing_trial(use, TRIAL_ROWS[0], dtype) for use in indexes),
         *(recurrence_trial(shape, rows) for shape in recurrences for rows in TRIAL_ROWS),
         *(matmul_trial(int4, rows, other) for other in ("float16", "float32") for rows in TRIAL_ROWS),
         *(attention_trial(uses[0], rows, other) for other in ("float16", "float32") for rows in TRIAL_ROWS),

@@ -62,18 +62,19 @@ const char* list_runs(const Attention& call, const Buffer* operands, std::vector
   const auto* page_table = static_cast<const int32_t*>(operands[1].data);
   const auto* query_starts = static_cast<const int32_t*>(operands[2].data);
   const auto* context_lengths = static_cast<const int32_t*>(operands[3].data);
-  const int group = call.heads / call.kv_heads;
+  const int group = call.heads / call.kv_heads, entry_tokens = call.is_listed ? 1 : kPageTokens;
+  const int64_t pool_entries = int64_t{call.pool_pages} * kPageTokens / entry_tokens;
   if (query_starts[0] != 0) return "query_starts does not begin with 0";
   for (int sequence = 0; sequence < call.sequences; ++sequence) {
     const int start = query_starts[sequence], end = query_starts[sequence + 1], context = context_lengths[sequence];
     if (end < start || end > call.tokens) return "query_starts falls, or passes the last query";
     if (end == start) continue;
     if (context < end - start) return "a sequence has more queries than context";
-    if (context > int64_t{call.max_pages} * kPageTokens) return "a context is longer than its page table";
+    if (context > int64_t{call.max_pages} * entry_tokens) return "a context is longer than its page table";
 
     const int32_t* pages = page_table + int64_t{sequence} * call.max_pages;
-    const auto outside_pool = [&](int32_t page) { return page < 0 || page >= call.pool_pages; };
-    if (std::any_of(pages, pages + (context - 1) / kPageTokens + 1, outside_pool)) return "a page is outside the pool";
+    const auto outside_pool = [&](int32_t page) { return page < 0 || page >= pool_entries; };
+    if (std::any_of(pages, pages + (context - 1) / entry_tokens + 1, outside_pool)) return "a page is outside the pool";
 
     const int position = context - (end - start), queries = (end - start) * group;
     for (int first = 0; first < queries; first += kMaxTaskQueries) {

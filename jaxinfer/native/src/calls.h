@@ -6,7 +6,7 @@
 namespace jaxinfer {
 
 // Raise it here and in calls.py with any change to the records: a checkout may find a library built from older sources.
-constexpr int kRecordVersion = 3;
+constexpr int kRecordVersion = 4;
 
 constexpr int kTileOutputs = 64;
 constexpr int kBlockInputs = 32;
@@ -84,12 +84,27 @@ struct AttentionRecord {
   int32_t max_pages;
   int32_t pool_pages;
   int32_t window;
+  int32_t is_listed;  // Whether the table holds each token's place, and not pages.
   int32_t is_latent;
   int32_t has_sinks;
   int32_t bias_extent;
   Storage storage;
   float scale;
   float soft_cap;  // Zero for none.
+};
+
+// Operands: queries, page table, each row's sequence and count of groups, keys, and an int8 cache's scales.
+// The result is the numbers of the chosen groups, as floats.
+struct ChoosingRecord {
+  int32_t tokens;
+  int32_t heads;
+  int32_t head_dim;
+  int32_t sequences;
+  int32_t max_pages;
+  int32_t pool_pages;
+  int32_t group_tokens;
+  int32_t chosen;
+  Storage storage;
 };
 
 // Operands: queries, keys, values, log decays, strengths, the state, query starts, sources, slots and settled ends.
@@ -108,6 +123,7 @@ struct RecurrenceRecord {
 // Each returns null, or what is wrong with its operands.
 const char* matmul(const void* record, const Buffer* operands, float* result, Buffer scratch);
 const char* paged_attention(const void* record, const Buffer* operands, float* result, Buffer scratch);
+const char* choose_groups(const void* record, const Buffer* operands, float* result, Buffer scratch);
 const char* recurrence(const void* record, const Buffer* operands, float* result, Buffer scratch);
 
 }  // namespace jaxinfer

@@ -46,6 +46,7 @@ auto binding() {
 
 constexpr auto handle_matmul = handle<matmul, matmul_nanoseconds>;
 constexpr auto handle_attention = handle<paged_attention, attention_nanoseconds>;
+constexpr auto handle_choosing = handle<choose_groups, attention_nanoseconds>;
 // A recurrence stands where attention would, and is timed with it.
 constexpr auto handle_recurrence = handle<recurrence, attention_nanoseconds>;
 
@@ -55,6 +56,7 @@ constexpr auto handle_recurrence = handle<recurrence, attention_nanoseconds>;
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_matmul, handle_matmul, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_paged_attention, handle_attention, binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_choose_groups, handle_choosing, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_recurrence, handle_recurrence, binding());
 
 extern "C" {

@@ -88,6 +88,22 @@ struct PartialAttention {
   float* sums;  // [queries, head_dim], of which the first value_dim count.
 };
 
+struct Choosing : ChoosingRecord {
+  const float* queries;
+  const char* keys;
+  const float* key_scales;
+};
+
+struct ChoosingTask {
+  const int32_t* pages;
+  int row;
+  int first_group;
+  int end_group;
+};
+
+// A score's bits, and below them the complement of the group's number. No score is negative, so the larger is better.
+using Rank = uint64_t;
+
 struct Recurrence : RecurrenceRecord {
   const float* queries;
   const float* keys;
@@ -113,6 +129,8 @@ struct InstructionSet {
   // `workspace` holds 3 * head_dim * kMaxTaskQueries floats.
   void (*attend)(const Attention& attention, const AttentionTask& task, const PartialAttention& partial,
                  float* workspace);
+  // `ranks` has one for each group of the task's row.
+  void (*rank_groups)(const Choosing& choosing, const ChoosingTask& task, Rank* ranks);
   // `workspace` holds key_dim * kMaxStripColumns floats.
   void (*recur)(const Recurrence& recurrence, const RecurrenceTask& task, float* workspace);
   uint32_t (*read_memory)(const char* data, int64_t bytes, int streams);

@@ -41,7 +41,9 @@ struct Head {
   }
 
   ALWAYS_INLINE int64_t slot(unsigned key) const {
-    return (int64_t{task.pages[key / kPageTokens]} * call.kv_heads + task.kv_head) * kPageTokens + key % kPageTokens;
+    const unsigned place =
+        call.is_listed ? task.pages[key] : task.pages[key / kPageTokens] * kPageTokens + key % kPageTokens;
+    return (int64_t{place / kPageTokens} * call.kv_heads + task.kv_head) * kPageTokens + place % kPageTokens;
   }
 
   ALWAYS_INLINE const char* vector(const char* cache, int key) const { return cache + slot(key) * vector_bytes(); }
@@ -267,12 +269,10 @@ inline void attend(const Attention& call, const AttentionTask& task, const Parti
   const auto run = [&](auto storage) {
     const Head<storage> head{call, task};
     const bool few = task.queries <= kMaxFewQueries && call.head_dim % kLanes == 0 && call.value_dim % kLanes == 0;
-    few ? attend_few(head, out, workspace) : attend_many(head, out, workspace);
+    // The loops for few queries take a whole page at a time.
+    few && !call.is_listed ? attend_few(head, out, workspace) : attend_many(head, out, workspace);
   };
-  if (call.storage == Storage::kInt8) return run(Stored<Storage::kInt8>{});
-  if (call.storage == Storage::kFp8E4m3) return run(Stored<Storage::kFp8E4m3>{});
-  if (call.storage == Storage::kFp8E5m2) return run(Stored<Storage::kFp8E5m2>{});
-  with_float_type(call.storage, run);
+  with_cache_type(call.storage, run);
 }
 
 }  // namespace jaxinfer::JAXINFER_ISA

@@ -1,5 +1,6 @@
 // One instruction set's inner loops. CMakeLists.txt compiles this file once for each.
 #include "attention_task.h"
+#include "choosing_task.h"
 #include "matmul_task.h"
 #include "recurrence_task.h"
 
@@ -17,6 +18,6 @@ static uint32_t read_memory(const char* data, int64_t bytes, int streams) {
   return sum_lanes(Ints(sum));
 }
 
-extern const InstructionSet kLoops{pack_row, multiply, attend, recur, read_memory};
+extern const InstructionSet kLoops{pack_row, multiply, attend, rank_groups, recur, read_memory};
 
 }  // namespace jaxinfer::JAXINFER_ISA

@@ -134,6 +134,14 @@ ALWAYS_INLINE void with_float_type(Storage storage, const Body& body) {
   body(Stored<Storage::kFloat32>{});
 }
 
+template <class Body>
+ALWAYS_INLINE void with_cache_type(Storage storage, const Body& body) {
+  if (storage == Storage::kInt8) return body(Stored<Storage::kInt8>{});
+  if (storage == Storage::kFp8E4m3) return body(Stored<Storage::kFp8E4m3>{});
+  if (storage == Storage::kFp8E5m2) return body(Stored<Storage::kFp8E5m2>{});
+  with_float_type(storage, body);
+}
+
 // Where weights are prefetched, each load asks for one line this far on. Bursts of requests would stall.
 constexpr int kAheadBytes = 4096;
 
