@@ -22,7 +22,14 @@ from jaxinfer.quant.pack import pack_dense
 from jaxinfer.runtime.stages import cut_into_stages
 from tests.scoring import ARCHITECTURES, TOKENS, assert_matches_transformers, expected, running, score
 
-NAMES = sorted(SUPPORTED)
+ALIKE = {
+    "qwen4": "qwen4_text",
+    "qwen4_exp_text": "qwen4_exp",
+    "qwen4_moe": "qwen4_exp",
+    "qwen4_moe_text": "qwen4_exp",
+}
+"""Model types with no fixture of their own, and the one that has their maths."""
+NAMES = sorted(SUPPORTED.keys() - ALIKE.keys())
 
 
 def slow_but(values, *quick):
@@ -51,6 +58,12 @@ def test_configs_of_transformers_4_and_5_give_the_same_model(name, tmp_path):
         ]
 
     assert blueprints(with_config(tmp_path, name)) == blueprints(ARCHITECTURES / name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "fixture"), ALIKE.items())
+def test_a_model_type_with_anothers_maths_matches_on_its_checkpoint(name, fixture, tmp_path):
+    assert_matches_transformers(with_config(tmp_path, fixture, model_type=name), expected(fixture))
 
 
 @pytest.mark.parametrize("name", slow_but(NAMES, "cohere", "mixtral"))

@@ -23,6 +23,7 @@ from jaxinfer.models.architectures import (
     qwen3_5_moe,
     qwen3_moe,
     qwen3_next,
+    qwen4,
     smollm3,
 )
 
@@ -59,5 +60,11 @@ ARCHITECTURES = {
     "qwen3_5_text": qwen3_5.QWEN3_5,
     "qwen3_moe": qwen3_moe.QWEN3_MOE,
     "qwen3_next": qwen3_next.QWEN3_NEXT,
+    "qwen4": qwen4.QWEN4,
+    "qwen4_exp": qwen4.QWEN4_EXP,
+    "qwen4_exp_text": qwen4.QWEN4_EXP,
+    "qwen4_moe": qwen4.QWEN4_MOE,
+    "qwen4_moe_text": qwen4.QWEN4_MOE,
+    "qwen4_text": qwen4.QWEN4,
     "smollm3": smollm3.SMOLLM3,
 }
