@@ -1,9 +1,9 @@
 """A checkpoint matched with its architecture: all that can be known without reading a weight."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
 import jax
@@ -44,6 +44,13 @@ class Part:
     """Those of `ModelDescription.states` that it uses."""
     shared: tuple[tuple[int, int], ...]
     """For each weight that a later part has too, the next such part and the bytes."""
+    repeated_by: int | None
+    """The next block that has all of this block's weights, as the next pass of a looped layer does."""
+
+    @property
+    def unshared_bytes(self) -> int:
+        """What no later part has. Over all parts, each weight then counts once."""
+        return self.weight_bytes - sum(size for _, size in self.shared)
 
 
 @dataclass(frozen=True)
@@ -86,12 +93,27 @@ class ModelDescription:
         return ModelDescription(self.checkpoint, self.config, self.mtp_builder(self.config), self.mtp_builder)
 
     @cached_property
+    def origins(self) -> tuple[int, ...]:
+        """For each part, the first of those that it repeats, or else itself. The two are always placed together."""
+        origins = list(range(len(self.decoder.parts)))
+        for index, part in enumerate(self.parts(1)):
+            if part.repeated_by:
+                origins[part.repeated_by] = origins[index]
+        return tuple(origins)
+
+    @cached_property
     def cuts(self) -> tuple[int, ...]:
-        """The parts that a pipeline's next group may start with: a layer's first, unless state is shared across it."""
-        numbers = self.decoder.state_numbers
-        last_uses = {number: index for index, used in enumerate(numbers) for number in used}
-        reach = list(accumulate((max((last_uses[number] for number in used), default=0) for used in numbers), max))
-        return tuple(end + 1 for end in self.decoder.layer_ends[:-1] if reach[end] <= end)
+        """The parts that a pipeline's next group may start with: a layer's first, unless state is shared across it.
+
+        A layer that runs again goes back to the group that has its weights, so it starts none.
+        """
+        users: defaultdict[int, list[int]] = defaultdict(list)
+        for origin, numbers in zip(self.origins, self.decoder.state_numbers, strict=True):
+            for number in numbers:
+                users[number].append(origin)
+        spanned = {index for own in users.values() for index in range(min(own), max(own))}
+        ends = (end for end in self.decoder.layer_ends[:-1] if end not in spanned)
+        return tuple(end + 1 for end in ends if self.origins[end + 1] > end)
 
     def build(self, context_tokens: int) -> Decoder:
         """A new abstract decoder, whose RoPE suits this context."""
@@ -144,6 +166,7 @@ class ModelDescription:
             for weight, shards in matrices.items()
             if shards.split == "output" and shards.gathered_inputs is None
         )
+        next_parts = set(next_uses.values())
         return Part(
             kind=module.kind,
             weight_bytes=sum(map(sum, sizes.values())),
@@ -154,6 +177,7 @@ class ModelDescription:
             needs=(*module.needs(devices), *map(_decoding, module.tables)) if isinstance(module, Block) else (),
             states=self.decoder.state_numbers[index],
             shared=tuple((later, sum(sizes[weight])) for weight, later in next_uses.items() if later),
+            repeated_by=next_parts.pop() if len(next_parts) == 1 and module.kind != "embedding" else None,
         )
 
 

@@ -24,7 +24,7 @@ _SHORT_SEQUENCES_SHARE = 8
 
 class Placement(NamedTuple):
     group: int
-    """The group of devices that a part belongs to. It never decreases from one part to the next."""
+    """The group of devices that a part belongs to. It decreases only where a looped layer runs again."""
     tier: Tier
 
 
@@ -100,6 +100,12 @@ class Layout:
         """Where a part's weights lie, or land when they are read from disk."""
         group, tier = self.placements[index]
         return group if tier == "device" or self.problem.devices_are_host else "host"
+
+    def packed_with(self, index: int) -> int:
+        """The part whose file holds this one's weights on disk: the last that repeats it there, or else itself."""
+        while (later := self.parts[index].repeated_by) and self.placements[later].tier == "disk":
+            index = later
+        return index
 
     def runs_on(self, index: int, tokens: int) -> Place:
         """RAM is faster than PCIe, so only a large step, or a block with state, is worth sending weights for."""

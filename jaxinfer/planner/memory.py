@@ -135,7 +135,7 @@ def add_up(layout: "Layout") -> Usage:
 
 
 def _weights(layout: "Layout") -> Iterator[Allocation]:
-    """A weight that several parts share, as a tied head does, is held once in each place."""
+    """A weight that several parts share, as a tied head or a looped layer does, is held once in each place."""
     shards = layout.tensor_parallel_size
     places: list[Place] = [
         group if tier == "device" else "checkpoint" if (tier, part.kind) == ("disk", "embedding") else tier
@@ -145,8 +145,8 @@ def _weights(layout: "Layout") -> Iterator[Allocation]:
         held_bytes = part.weight_bytes
         for later, size in part.shared:
             held_bytes -= size * (places[later] in (place, tier))
-        if place == "disk" and held_bytes:
-            held_bytes = part.packed_bytes
+        if place == "disk":
+            held_bytes = part.packed_bytes if layout.packed_with(index) == index else 0
         elif layout.is_mtp and index in (0, len(places) - 1):  # These are the model's own.
             held_bytes = 0
         yield Allocation("weights", place, held_bytes * (1 if isinstance(place, int) else shards), index)

@@ -170,9 +170,8 @@ def _context_effect(suggestion: Suggestion, layout: Layout) -> str:
 
 
 def _parts_in(layout: Layout, tier: str) -> str:
-    parts = layout.parts
-    placed = zip(parts, layout.placements, strict=True)
-    totals = Counter(part.kind for part in parts)
+    placed = [(part, at) for part, at in zip(layout.parts, layout.placements, strict=True) if not part.repeated_by]
+    totals = Counter(part.kind for part, _ in placed)
     counts = Counter(part.kind for part, placement in placed if placement.tier == tier)
     return ", ".join(
         f"{count} of {totals[kind]} {_PLURALS[kind]}" if kind in _PLURALS else f"the {kind}"

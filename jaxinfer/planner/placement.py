@@ -17,7 +17,7 @@ _BISECTIONS = 30
 
 @dataclass(frozen=True, eq=False)
 class _Movable:
-    """A part, together with the earlier ones of its group that share its weights, as a tied embedding does."""
+    """A part, together with the earlier ones of its group that share its weights, as earlier passes of a loop do."""
 
     indexes: list[int]
     kind: PartKind
@@ -31,8 +31,11 @@ def assign_groups(layout: Layout, weightless: Collection[PartKind] = ()) -> tupl
     if len(layout.groups) == 1:
         return (0,) * len(parts)
 
-    costs = [0 if part.kind in weightless else part.weight_bytes for part in parts]
-    users = {number: index for index, part in enumerate(parts) for number in part.states}
+    origins = layout.model.origins
+    costs = [0] * len(parts)
+    for origin, part in zip(origins, parts, strict=True):
+        costs[origin] += 0 if part.kind in weightless or part.repeated_by else part.weight_bytes
+    users = {number: origins[index] for index, part in enumerate(parts) for number in part.states}
     for each in replace(layout, placements=(Placement(0, "device"),) * len(parts)).allocations:
         if each.purpose in ("cache", "state") and each.subject is not None:
             costs[users[each.subject]] += each.nbytes
@@ -46,7 +49,8 @@ def assign_groups(layout: Layout, weightless: Collection[PartKind] = ()) -> tupl
         if isinstance(each.place, int):
             rooms[each.place] -= each.nbytes
     groups = _balance([sum(costs[start:stop]) for start, stop in layers], [max(room, 1) for room in rooms])
-    return tuple(group for group, (start, stop) in zip(groups, layers, strict=True) for _ in range(start, stop))
+    in_order = [group for group, (start, stop) in zip(groups, layers, strict=True) for _ in range(start, stop)]
+    return tuple(in_order[origin] for origin in origins)
 
 
 def place(layout: Layout, groups: Sequence[int], to_host: Collection[PartKind], *, to_disk: bool) -> Layout:

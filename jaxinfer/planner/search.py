@@ -129,8 +129,8 @@ def _is_hopeless(problem: Problem, groups: Groups, concession: _Concession) -> b
     shards = len(groups[0])
     parts = problem.model.parts(shards)[1:]
     room_bytes = sum(min(device.budget_bytes for device in group) for group in groups)
-    staying_bytes = sum(part.weight_bytes for part in parts if part.kind not in concession.to_host)
-    total_bytes = sum(part.weight_bytes for part in parts) - sum(size for part in parts for _, size in part.shared)
+    staying_bytes = sum(part.unshared_bytes for part in parts if part.kind not in concession.to_host)
+    total_bytes = sum(part.unshared_bytes for part in parts)
     return staying_bytes > room_bytes or total_bytes > room_bytes + problem.host_budget_bytes / shards
 
 

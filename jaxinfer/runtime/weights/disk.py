@@ -14,7 +14,7 @@ import numpy as np
 from jaxinfer.errors import EngineError
 from jaxinfer.formats.changes import Stamp
 from jaxinfer.models.description import SECTOR_BYTES, ModelDescription
-from jaxinfer.models.weights import Matrix
+from jaxinfer.models.weights import Matrix, Weight
 from jaxinfer.quant.encoding import round_up
 from jaxinfer.runtime import host_memory
 from jaxinfer.runtime.devices import DeviceGroup
@@ -97,12 +97,16 @@ class PackedFile:
     def read_all_but_experts(self, slot: np.ndarray) -> None:
         self.read_experts(slot, [_NO_EXPERT])
 
-    def arrays_in(self, slot: np.ndarray) -> list[Pieces]:
+    def arrays_in(self, slot: np.ndarray, weights: Sequence[Weight]) -> list[Pieces]:
+        """Those of some of the file's weights, since an earlier pass of a looped layer may not use them all."""
         offsets = iter(self._offsets)
-        return [
+        arrays = (
             {share: host_memory.view(slot, next(offsets), spec) for share in range(self._group.size)}
             for spec in self._specs
-        ]
+        )
+        counts = zip(self._stage.weights, self._array_counts, strict=True)
+        by_weight = {weight: list(islice(arrays, count)) for weight, count in counts}
+        return [pieces for weight in weights for pieces in by_weight[weight]]
 
     def _spans(self) -> Iterator[tuple[int, int, int]]:
         for piece, (offset, experts) in enumerate(zip(self._offsets, self._expert_counts, strict=True)):
@@ -114,10 +118,11 @@ class PackedFile:
         room: Iterator[Pieces] = iter(())
         if slot is not None:
             slot[: self.nbytes] = 0
+            arrays = self.arrays_in(slot, self._stage.weights)
             # The reader fills only one copy of a replicated array.
             room = (
                 dict.fromkeys(pieces, pieces[0]) if array.dimension is None else pieces
-                for array, pieces in zip(self._stage.blueprint.arrays, self.arrays_in(slot), strict=True)
+                for array, pieces in zip(self._stage.blueprint.arrays, arrays, strict=True)
             )
         for weight, count in zip(self._stage.weights, self._array_counts, strict=True):
             for pieces in reader.read(weight, list(islice(room, count))):

@@ -50,9 +50,7 @@ def fetch_checkpoint(description: ModelDescription) -> None:
 def reading_weights(
     description: ModelDescription, group: DeviceGroup, options: EngineOptions
 ) -> Iterator["WeightReader"]:
-    total_bytes = sum(
-        part.weight_bytes - sum(size for _, size in part.shared) for part in description.parts(group.size)
-    )
+    total_bytes = sum(part.unshared_bytes for part in description.parts(group.size))
     started_at = time.monotonic()
     pool = ThreadPoolExecutor(_thread_count(), "jaxinfer-load")
     try:

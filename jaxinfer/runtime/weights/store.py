@@ -62,10 +62,15 @@ class WeightStore:
         self.tables = [TableFeed(each, layout.token_buckets[-1]) for each in layout.model.open_tables()]
         folder = PackedFolder(cache_folder(), layout.model.checkpoint)
         on_disk = [stage for stage in stages if stage.tier == "disk" and not stage.reads_checkpoint]
-        self._files = {stage: PackedFile(folder, layout.model, stage, self._homes[stage]) for stage in on_disk}
+        files = {
+            stage.first_part: PackedFile(folder, layout.model, stage, self._homes[stage])
+            for stage in on_disk
+            if layout.packed_with(stage.first_part) == stage.first_part
+        }
+        self._files = {stage: files[layout.packed_with(stage.first_part)] for stage in on_disk}
         if self._files:
             self._choose_direct_io()
-        open_or_pack(self._files.values(), folder, reader)
+        open_or_pack(files.values(), folder, reader)
 
         for stage in stages:
             if stage.reads_checkpoint:
@@ -133,7 +138,8 @@ class WeightStore:
     def _choose_direct_io(self) -> None:
         held_bytes = self._layout.usage.host.weights_bytes
         # Every step reads the same files in the same order, which defeats a page cache that cannot hold them all.
-        exceeds_ram = sum(file.nbytes for file in self._files.values()) > measure_host().available_bytes - held_bytes
+        packed_bytes = sum(file.nbytes for file in set(self._files.values()))
+        exceeds_ram = packed_bytes > measure_host().available_bytes - held_bytes
         is_forced = os.environ.get("JAXINFER_DIRECT_IO") == "1"
         for stage, file in self._files.items():
             file.past_page_cache = is_forced or (exceeds_ram and stage.kind != "experts")
@@ -178,5 +184,5 @@ class WeightStore:
         return weights
 
     def _in_slot(self, stage: Stage) -> Weights:
-        arrays: list[Pieces] = self._files[stage].arrays_in(self._slot_of[stage])
+        arrays: list[Pieces] = self._files[stage].arrays_in(self._slot_of[stage], stage.weights)
         return tuple(self._homes[stage].put(*array) for array in zip(stage.blueprint.arrays, arrays, strict=True))
