@@ -1,6 +1,7 @@
 """Moves a stored tensor's outputs or inputs about as it is read, without loss in any encoding."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -10,16 +11,16 @@ from jaxinfer.formats.checkpoint import StoredTensor
 from jaxinfer.quant.decode import dequantize
 from jaxinfer.quant.encoding import BLOCK_INPUTS, Encoding, ceil_div
 from jaxinfer.quant.pack import FLOAT_DTYPES, assemble, pack_dense
-from jaxinfer.quant.slicing import join_untiled, slice_inputs, untile_outputs
+from jaxinfer.quant.slicing import join_untiled, slice_inputs, untile_rows
 from jaxinfer.quant.tensor import QuantizedTensor
 
 
 def take_outputs(tensor: StoredTensor, rows: np.ndarray) -> StoredTensor:
-    """The tensor made of these rows. Neighbouring rows are read together."""
+    """The tensor made of these rows. Neighbouring rows are read together, and so is every other row."""
 
     def read_rows(start: int, stop: int) -> QuantizedTensor:
-        runs = np.split(rows[start:stop], np.flatnonzero(np.diff(rows[start:stop]) != 1) + 1)
-        pieces = [untile_outputs(tensor.read_rows(int(run[0]), int(run[-1]) + 1), 0, len(run)) for run in runs]
+        runs = np.split(rows[start:stop], np.flatnonzero(~np.isin(np.diff(rows[start:stop]), (1, 2))) + 1)
+        pieces = [untile_rows(tensor.read_rows(int(run[0]), int(run[-1]) + 1), run - run[0]) for run in runs]
         return assemble(tensor.encoding, tensor.stored_inputs or tensor.shape[1], **join_untiled(pieces))
 
     return replace(
@@ -44,6 +45,23 @@ def take_inputs(tensor: StoredTensor, inputs: range) -> StoredTensor:
         stored_bytes=tensor.stored_bytes * len(inputs) // tensor.shape[1],
         read_rows=lambda start, stop: slice_inputs(tensor.read_rows(start, stop), inputs, encoding),
         read_values=lambda: tensor.read_values()[:, inputs],
+    )
+
+
+def rearranged(tensor: StoredTensor, arrange: Callable[[np.ndarray], np.ndarray]) -> StoredTensor:
+    """A small tensor's values in float32, as `arrange` indexes or transposes them."""
+    view = arrange(np.broadcast_to(np.float32(0), tensor.shape))
+
+    def read_values() -> np.ndarray:
+        return np.ascontiguousarray(arrange(tensor.read_values()))
+
+    return replace(
+        tensor,
+        shape=view.shape,
+        encoding=Encoding("dense", "float32"),
+        stored_bytes=tensor.stored_bytes * view.size // math.prod(tensor.shape),
+        read_rows=lambda start, stop: pack_dense(read_values()[start:stop]),
+        read_values=read_values,
     )
 
 

@@ -25,7 +25,16 @@ class ShortConvolution(nnx.Module):
     its own way, so it has an input, a result and a tail of its own. A block that holds this declares its `state`.
     """
 
-    def __init__(self, scope: str, axes: Sequence[Axis], width: int, *, bias: bool = False, dilation: int = 1) -> None:
+    def __init__(
+        self,
+        scope: str,
+        axes: Sequence[Axis],
+        width: int,
+        *,
+        bias: bool = False,
+        dilation: int = 1,
+        state_scope: str | None = None,
+    ) -> None:
         *firsts, channels = accumulate((axis.size for axis in axes), initial=0)
         ranges = list(zip(axes, firsts, strict=True))
         weights = [
@@ -35,18 +44,25 @@ class ShortConvolution(nnx.Module):
         biases = [Vector(f"{scope}.bias", axis, (channels,), "bias", first) for axis, first in ranges]
         self.weights, self.biases = parameter(tuple(weights)), parameter(tuple(biases) if bias else ())
         self.axes, self.width, self.dilation, self.reach = tuple(axes), width, dilation, (width - 1) * dilation
-        self.state = tuple(SequenceState(f"{scope}.{index}", (self.reach, axis)) for index, axis in enumerate(axes))
+        self.state = tuple(
+            SequenceState(f"{state_scope or scope}.{index}", (self.reach, axis)) for index, axis in enumerate(axes)
+        )
 
     def __call__(
-        self, inputs: Sequence[Float[Array, "tokens channels"]], tails: Sequence[Array], batch: Batch
+        self,
+        inputs: Sequence[Float[Array, "tokens channels"]],
+        tails: Sequence[Array],
+        batch: Batch,
+        token_taps: Sequence[Float[Array, "tokens channels"]] | None = None,
     ) -> tuple[list[Float[Array, "tokens channels"]], tuple[Array, ...]]:
-        """The results are float32, with no activation."""
+        """The results are float32, with no activation. `token_taps` add to the weights, the token's own last."""
         rows, sequences, lags = jnp.arange(len(inputs[0])), jnp.arange(len(batch.slots)), range(self.reach, 0, -1)
         earlier = [self._place(rows - lag, batch.sequence_of_row, batch) for lag in lags[:: self.dilation]]
         kept = jnp.stack([self._place(batch.settled_ends - lag, sequences, batch) for lag in lags], axis=1)
         results, new_tails = [], []
         for x, tail, weight in zip(inputs, tails, self.weights.get_value(), strict=True):
-            *earlier_taps, own_tap = weight.reshape(-1, self.width).T
+            taps = weight.reshape(-1, self.width).T
+            *earlier_taps, own_tap = map(jnp.add, taps, token_taps) if token_taps else taps
             known = jnp.concatenate([x.astype(jnp.float32), batch.read(tail).reshape(-1, x.shape[1])])
             terms = (known.at[at].get(mode="clip") * tap for at, tap in zip(earlier, earlier_taps, strict=True))
             results.append(sum(terms, x * own_tap))
@@ -64,6 +80,27 @@ class ShortConvolution(nnx.Module):
         """A token has its input beside the tails, and a result. A tail is read, joined to the inputs, and written."""
         row_bytes = _FLOAT32_BYTES * sum(divide(axis, devices).width for axis in self.axes)
         return Scratch(2 * row_bytes, 3 * self.reach * row_bytes)
+
+
+class ResidualConvolution(nnx.Module):
+    """An input plus its convolution, in float32, divided by the root of the number of terms."""
+
+    def __init__(self, scope: str, state_scope: str, channels: Axis, width: int) -> None:
+        self.convolution = ShortConvolution(scope, [channels], width, state_scope=state_scope)
+        self.state = self.convolution.state
+
+    def __call__(
+        self,
+        x: Float[Array, "tokens channels"],
+        tails: Sequence[Array],
+        batch: Batch,
+        token_taps: Sequence[Array] | None = None,
+    ) -> tuple[Float[Array, "tokens channels"], tuple[Array, ...]]:
+        (y,), tails = self.convolution([x], tails, batch, token_taps)
+        return (x + y) * (1 + self.convolution.width + len(token_taps or ())) ** -0.5, tails
+
+    def scratch(self, devices: int) -> Scratch:
+        return self.convolution.scratch(devices)
 
 
 class GatedConvolution(Block):

@@ -89,6 +89,12 @@ class PerHead(UsesOps):
         return Scratch(4 * (outputs // width) * (2 * self.inputs + computed + width))
 
 
+def unit_rms(x: Float[Array, "... width"], epsilon: float) -> Float[Array, "... width"]:
+    """RMSNorm with no weights. The result is float32."""
+    wide = x.astype(jnp.float32)
+    return wide * jax.lax.rsqrt(jnp.square(wide).mean(axis=-1, keepdims=True) + epsilon)
+
+
 class Norm(nnx.Module):
     """RMSNorm over the last axis, or LayerNorm without a bias if `centered`."""
 
@@ -100,7 +106,7 @@ class Norm(nnx.Module):
         wide = x.astype(jnp.float32)
         if self.centered:
             wide -= wide.mean(axis=-1, keepdims=True)
-        wide *= jax.lax.rsqrt(jnp.square(wide).mean(axis=-1, keepdims=True) + self.epsilon)
+        wide = unit_rms(wide, self.epsilon)
         scale = self.scale.get_value().reshape(-1, x.shape[-1])  # One row, or one per head.
         return (wide * (scale + self.scale_offset if self.scale_offset else scale)).astype(x.dtype)
 

@@ -22,7 +22,11 @@ def slice_outputs(tensor: QuantizedTensor, start: int, stop: int) -> QuantizedTe
 
 def untile_outputs(tensor: QuantizedTensor, start: int, stop: int) -> dict[str, np.ndarray]:
     """A copy of some outputs, as `pack.assemble` takes them."""
-    tiles, lanes = np.divmod(np.arange(start, stop), TILE_OUTPUTS)
+    return untile_rows(tensor, np.arange(start, stop))
+
+
+def untile_rows(tensor: QuantizedTensor, outputs: np.ndarray) -> dict[str, np.ndarray]:
+    tiles, lanes = np.divmod(outputs, TILE_OUTPUTS)
     return {name: array if name in UNTILED_ARRAYS else array[tiles, :, lanes] for name, array in tensor.arrays.items()}
 
 
