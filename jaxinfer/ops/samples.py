@@ -41,6 +41,8 @@ ENCODINGS = {
     "iq4_xs": Encoding("table", bits=4, group_size=256, subgroup_size=32, codebook="iq4"),
     "mxfp4": Encoding("table", "bfloat16", bits=4, group_size=32, codebook="mxfp4"),
     "fp8": Encoding("table", "float32", bits=8, group_size=128, codebook="fp8_e4m3"),
+    "nvfp4": Encoding("table", "float32", bits=4, group_size=16, codebook="mxfp4"),
+    "mxfp8": Encoding("table", "bfloat16", bits=8, group_size=32, codebook="fp8_e4m3"),
     **{name: Encoding("lattice", group_size=256, codebook=name) for name in LATTICES},
     "exl2": Encoding("mixed"),
 }

@@ -41,6 +41,7 @@ _FAMILIES = {
     "stablelm2 megrez": PreTokenizer((_words(_DIGIT),)),
     "tekken pixtral": PreTokenizer((_cased_words(_DIGIT),), whole_words_first=True, adds_bos=True),
     "gpt-4o": PreTokenizer((_cased_words(_THREE_DIGITS, ending=_CONTRACTION + "?"),)),
+    "inkling2": PreTokenizer((_cased_words(_THREE_DIGITS, ending=_CONTRACTION + "?"),), whole_words_first=True),
     "command-r": PreTokenizer((_DIGIT, _GPT2), composes_accents=True),
     "smollm starcoder refact codeshell minerva-7b": PreTokenizer((_DIGIT, _GPT2)),
     "gpt-2 phi-2 mpt olmo mellum trillion a.x-4.0": PreTokenizer((_GPT2,)),

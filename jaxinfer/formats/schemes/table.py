@@ -10,6 +10,7 @@ from jaxinfer.formats.schemes.compressed_tensors import CompressedTensors
 from jaxinfer.formats.schemes.exl2 import Exl2
 from jaxinfer.formats.schemes.gptq import Gptq
 from jaxinfer.formats.schemes.mxfp4 import Mxfp4
+from jaxinfer.formats.schemes.scaled_experts import SCALES, ScaledExperts
 from jaxinfer.formats.schemes.scheme import Scheme
 
 SCHEMES: dict[str, Callable[[Mapping[str, Any]], Scheme]] = {
@@ -26,6 +27,9 @@ def find_scheme(config: Mapping[str, Any], tensor_names: Iterable[str] = ()) -> 
     """None for a checkpoint that is not quantized."""
     settings = config.get("quantization_config")
     if not settings:
+        tensor_names = list(tensor_names)
+        if any(map(SCALES.fullmatch, tensor_names)):
+            return ScaledExperts(tensor_names)
         # Early EXL2 checkpoints have their source's config, unchanged.
         return Exl2(config) if any(name.endswith(".q_weight") for name in tensor_names) else None
     older_bitsandbytes = "load_in_4bit" in settings or "load_in_8bit" in settings
