@@ -30,6 +30,14 @@ ALIKE = {
 }
 """Model types with no fixture of their own, and the one that has their maths."""
 NAMES = sorted(SUPPORTED.keys() - ALIKE.keys())
+RESPELLED = {"gemma4_unified_text", "inkling2_loop_text", "inkling2_text", "mistral3"}
+"""Their fixtures add names and config fields to another's maths, so they are run in one way only."""
+CROSSED = [name for name in NAMES if name not in RESPELLED]
+QUICK = (
+    *("llama", "mistral", "qwen2", "qwen3_moe", "qwen3_5", "qwen3_next", "gemma3", "phi3", "nemotron_h", "lfm2_moe"),
+    *("gemma4", "gpt_oss", "glm4_moe_lite", "qwen4_exp", "inkling2_loop"),
+)
+"""Between them they have every shared layer. The list grows with those, and not with the families."""
 
 
 def slow_but(values, *quick):
@@ -44,7 +52,7 @@ def with_config(folder, name, **changes):
     return folder
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", slow_but(NAMES, *QUICK))
 def test_architecture_matches_transformers_in_chunks(name):
     assert_matches_transformers(ARCHITECTURES / name, expected(name), step_tokens=25)
 
@@ -66,24 +74,34 @@ def test_a_model_type_with_anothers_maths_matches_on_its_checkpoint(name, fixtur
     assert_matches_transformers(with_config(tmp_path, fixture, model_type=name), expected(fixture))
 
 
-@pytest.mark.parametrize("name", slow_but(NAMES, "cohere", "mixtral"))
+@pytest.mark.parametrize("name", slow_but(CROSSED, "cohere", "mixtral"))
 def test_architecture_matches_transformers_on_two_devices(name):
     assert_matches_transformers(ARCHITECTURES / name, expected(name), tensor_parallel_size=2)
 
 
-@pytest.mark.parametrize("name", slow_but(NAMES, "cohere"))
+@pytest.mark.parametrize("name", slow_but(CROSSED, "cohere"))
 def test_architecture_matches_transformers_when_offloaded(name):
     assert_matches_transformers(ARCHITECTURES / name, expected(name), tier="host", decoded=2)
 
 
-@pytest.mark.parametrize("name", slow_but(NAMES, "gemma3_text"))
-def test_engine_matches_transformers_while_pages_leave_the_window(name):
-    case = expected(name)
+@pytest.mark.parametrize("name", slow_but(CROSSED, "gemma3_text"))
+def test_engine_matches_transformers_while_pages_leave_the_window_and_when_they_are_reused(name):
+    case, cut = expected(name), TOKENS - 2
     options = {"dtype": "float32", "max_model_len": TOKENS + 1, "max_num_seqs": 1, "max_num_batched_tokens": 16}
     with LLM(ARCHITECTURES / name, enforce_eager=True, **options) as llm:
         (result,) = llm.generate({"prompt_token_ids": case["ids"]}, SamplingParams(max_tokens=1, prompt_logprobs=0))
+        forced = SamplingParams(max_tokens=1, logprobs=0, temperature=0, logit_bias={case["ids"][cut]: 100})
+        (again,) = llm.generate({"prompt_token_ids": case["ids"][:cut]}, forced)
+    assert again.num_cached_tokens > 0
+    assert again.outputs[0].logprobs[0][case["ids"][cut]].logprob == pytest.approx(case["logprobs"][cut - 1], abs=0.01)
     scored = [scores[token].logprob for scores, token in zip(result.prompt_logprobs[1:], case["ids"][1:], strict=True)]
     np.testing.assert_allclose(scored, case["logprobs"], rtol=0, atol=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in CROSSED if (ARCHITECTURES / name / "tensors.json").exists()])
+def test_architecture_matches_transformers_on_pallas(name):
+    assert_matches_transformers(ARCHITECTURES / name, expected(name), step_tokens=37, decoded=2, kernels="pallas")
 
 
 VARIANTS = [f"{name}/{variant}" for name in NAMES for variant in expected(name)["variants"]]
@@ -119,7 +137,7 @@ def rounded_but_dense(checkpoint, quantization):
     return replace(checkpoint, tensors={**checkpoint.tensors, **rounded})
 
 
-@pytest.mark.parametrize("name", slow_but(NAMES, "llama"))
+@pytest.mark.parametrize("name", slow_but(CROSSED, "llama"))
 def test_int4_agrees_on_every_back_end(name, monkeypatch):
     def scores(kernels):
         with running(ARCHITECTURES / name, quantization="int4", kernels=kernels) as runner:

@@ -5,10 +5,10 @@ import pytest
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.planner.api import prepare
-from tests.models.test_architectures import NAMES, describe, slow_but
+from tests.models.test_architectures import CROSSED, describe, slow_but
 from tests.scoring import ARCHITECTURES, assert_matches_transformers, expected, options_for, with_least_memory
 
-RECURRENT = [name for name in NAMES if any(pool.per_sequence for pool in describe(ARCHITECTURES / name).pools)]
+RECURRENT = [name for name in CROSSED if any(pool.per_sequence for pool in describe(ARCHITECTURES / name).pools)]
 
 
 def engine(name, options):
