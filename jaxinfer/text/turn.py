@@ -126,7 +126,10 @@ class Turn:
             if constraint.or_tool_calls and schemas:
                 reply = f"({reply} | {_SPACE} {calls.calls()})"
         else:
-            reply = f"({self._wrapped(lark, calls.text(self._schemas))} | {calls.text_then_calls(self._schemas)})"
+            answer = self._wrapped(lark, calls.text(self._schemas))
+            if self._dialect.answer_end:  # Calls may be further messages of the same turn.
+                answer += f" {calls.calls()}?"
+            reply = f"({answer} | {calls.text_then_calls(self._schemas)})"
         return lark.build(f"{self._reasoning_rule(lark)} {reply}")
 
     def parser(self) -> ReplyParser:
@@ -168,9 +171,12 @@ class Turn:
 
     def _reasoning_rule(self, lark: LarkBuilder) -> str:
         """A model that reasons may do so freely before the constrained part."""
-        if not self.reasoning or self._prompt_end.endswith(self.reasoning.closer):
+        if not self.reasoning:
             return ""
         opener, closer = self.reasoning
+        # A closer that ends every message, the user's too, does not show that the prompt has ruled out a thought.
+        if self._prompt_end.endswith(closer) and closer != self._dialect.answer_end:
+            return ""
         opened = self.starts_in_reasoning
         # Qwen3-Coder has the token and never thinks, so the template must know of it too.
         if not opened and not (first_marker(opener) in self._tokenizer.added_tokens and self._template_reasons):
