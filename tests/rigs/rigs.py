@@ -1,4 +1,4 @@
-"""Ten real set-ups, with the flags that their owners typed. docs/rigs.md describes them."""
+"""Real set-ups, with the flags that their owners typed. docs/rigs.md describes them."""
 
 import shlex
 from dataclasses import dataclass
@@ -83,6 +83,7 @@ RIGS = {
     "I": Rig("qwen3-30b-a3b", "3060", ram_gib=27),
     "J": Rig("qwen3.8-27b", "3090", ram_gib=27),
     "J-mtp": Rig("qwen3.8-27b", "3090", """--speculative-config '{"method": "mtp"}'""", ram_gib=27),
+    "M": Rig("gpt-oss-120b", "4090", ram_gib=57),
 }
 
 

@@ -62,8 +62,9 @@ def test_the_turing_rigs_hold_every_layer_in_float16_on_the_reference_kernels(na
     assert (plan.layout.kernels, plan.layout.activation_type) == ("reference", "float16")
 
 
-def test_rig_i_keeps_attention_on_the_card_and_decodes_experts_on_the_host():
-    plan = RIGS["I"].plan()
+@pytest.mark.parametrize("name", ["I", "M"])
+def test_rigs_i_and_m_keep_attention_on_the_card_and_decode_experts_on_the_host(name):
+    plan = RIGS[name].plan()
     assert plan.max_model_len >= 32768
     assert (kinds_in(plan, "host"), kinds_in(plan, "disk")) == ({"embedding", "experts"}, set())
     assert plan.layout.host_compute_tokens >= 1
@@ -83,7 +84,7 @@ def test_rig_j_has_65536_tokens(name):
     assert (asked.fits, asked.layout.slow_bytes) == (True, 0)
 
 
-@pytest.mark.parametrize("name", ["A", "B", "C", "D-llama-1", "E-two", "F", "G", "H", "I", "J"])
+@pytest.mark.parametrize("name", ["A", "B", "C", "D-llama-1", "E-two", "F", "G", "H", "I", "J", "M"])
 def test_each_rig_has_a_config_file_that_fits_it(name):
     invocation = read_arguments(
         "serve", load_command("serve"), ["--config", str(SERVE / f"rig-{name[0].lower()}.yaml")]

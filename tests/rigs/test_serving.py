@@ -9,6 +9,7 @@ import pytest
 from jaxinfer import AsyncLLM
 from jaxinfer.planner.api import plan_with
 from jaxinfer.units import GIB
+from tests import scoring
 from tests.formats.gguf.fixtures import ARCHITECTURES, quantized_fixture
 from tests.planner.shapes import kinds_in
 from tests.rigs.rigs import RIGS, some_slow
@@ -33,6 +34,8 @@ def tiny_model(name, folder):
     """Its path, and its expected log-probabilities if its format's own tools gave them."""
     if name == "I":
         return ARCHITECTURES / "qwen3-moe.gguf", json.loads((ARCHITECTURES / "qwen3-moe.json").read_text())
+    if name == "M":
+        return scoring.ARCHITECTURES / "gpt_oss-mxfp4", scoring.expected("gpt_oss-mxfp4")
     if name in ("A", "B"):
         return write_tiny_model(folder), None
     if name.startswith("D-qwen"):
