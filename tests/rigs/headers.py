@@ -9,6 +9,7 @@ from gguf import GGMLQuantizationType as Type
 
 from jaxinfer.formats.configs import normalize_configs
 from tests.planner.shapes import CHECKPOINTS
+from tests.rigs import qwen4_header
 
 ARCHITECTURES = {
     "llama": "llama",
@@ -16,6 +17,7 @@ ARCHITECTURES = {
     "cohere": "command-r",
     "qwen3_moe": "qwen3moe",
     "qwen3_5": "qwen35",
+    "qwen4_exp": "qwen4exp",
 }
 
 
@@ -33,6 +35,15 @@ def iq3_xs(name, depth):
     wider = {"output": Type.Q6_K, "attn_k": Type.Q8_0, "attn_v": Type.Q8_0, "attn_output": Type.Q5_K}
     is_narrow = name == "attn_q" or (name.startswith(("ffn_gate", "ffn_up")) and 0.125 <= depth < 0.875)
     return wider.get(name, Type.IQ3_XXS if is_narrow else Type.IQ3_S)
+
+
+def iq3_xxs_experts(name, depth):
+    """Rows of 160, 320 or 640 are too short for the types with blocks of 256."""
+    if name in ("ffn_gate_exps", "ffn_up_exps"):
+        return Type.IQ3_XXS
+    if name in ("ffn_down_exps", "per_layer_token_embd"):
+        return Type.IQ4_NL
+    return Type.Q8_0 if "hc_" in name or name == "ffn_down_shexp" else Type.Q6_K
 
 
 def write_header(folder, model, type_of, parts=1):
@@ -72,12 +83,14 @@ def add_keys(writer, config):
     writer.add_block_count(_blocks(config))
     writer.add_context_length(config.get("model_max_length", config["max_position_embeddings"]))
     writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_feed_forward_length(config.get("intermediate_size") or config["moe_intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_key_length(_head_dim(config))
     writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
-    if config["model_type"] == "qwen3_5":
+    if config["model_type"] == "qwen4_exp":
+        qwen4_header.add_keys(writer, config)
+    if "linear_num_key_heads" in config:
         writer.add_rope_dimension_count(int(_head_dim(config) * config["partial_rotary_factor"]))
         writer.add_nextn_predict_layers(config["mtp_num_hidden_layers"])
         writer.add_ssm_conv_kernel(config["linear_conv_kernel_dim"])
@@ -101,7 +114,9 @@ def tensor_shapes(config, type_of):
     hidden, layers = config["hidden_size"], _blocks(config)
     table = config["vocab_size"], hidden
     yield "token_embd", table, type_of("output" if config["tie_word_embeddings"] else "token_embd", 0)
-    yield "output_norm", (hidden,), Type.F32
+    ends = qwen4_header.outer_shapes(config) if config["model_type"] == "qwen4_exp" else {"output_norm": (hidden,)}
+    for name, shape in ends.items():
+        yield name, shape, Type.F32 if len(shape) == 1 else type_of(name, 0)
     if not config["tie_word_embeddings"]:
         yield "output", table, type_of("output", 1)
     for layer in range(layers):
@@ -134,7 +149,7 @@ def _qwen3_5_shapes(config, layer, attention):
 def _layer_shapes(config, layer):
     hidden, head_dim = config["hidden_size"], _head_dim(config)
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-    inner = config.get("moe_intermediate_size", config["intermediate_size"])
+    inner = config.get("moe_intermediate_size") or config["intermediate_size"]
     shapes = {
         "attn_norm": (hidden,),
         "attn_q": (heads * head_dim, hidden),
@@ -146,10 +161,12 @@ def _layer_shapes(config, layer):
         shapes |= {"attn_q_norm": (heads, head_dim), "attn_k_norm": (kv_heads, head_dim)}
     elif config["model_type"] != "qwen3_5":
         shapes["ffn_norm"] = (hidden,)
-    if config["model_type"].startswith("qwen3"):
+    if config["model_type"].startswith("qwen"):
         shapes |= {"attn_q_norm": (head_dim,), "attn_k_norm": (head_dim,)}
-    if config["model_type"] == "qwen3_5":
+    if "linear_num_key_heads" in config:
         shapes = _qwen3_5_shapes(config, layer, shapes)
+    if config["model_type"] == "qwen4_exp":
+        shapes = qwen4_header.layer_shapes(config, layer, shapes)
     mlp = {"ffn_gate": (inner, hidden), "ffn_up": (inner, hidden), "ffn_down": (hidden, inner)}
     if experts := _experts(config):
         mlp = {"ffn_gate_inp": (experts, hidden)} | {f"{name}_exps": (experts, *shape) for name, shape in mlp.items()}
