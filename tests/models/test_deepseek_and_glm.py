@@ -7,7 +7,6 @@ import jax
 import numpy as np
 import pytest
 import tokenizers
-from safetensors.numpy import load_file, save_file
 
 from jaxinfer.cli.main import main
 from jaxinfer.errors import CheckpointError
@@ -15,12 +14,12 @@ from jaxinfer.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
 from jaxinfer.models.state import entry_bytes
 from jaxinfer.quant.decode import dequantize
 from jaxinfer.quant.encoding import PAGE_TOKENS
-from tests.engine.test_mtp import head_scores
+from tests.engine.test_mtp import MTP, always_guessing, head_scores, replies  # noqa: F401
 from tests.formats.gguf import fixtures
 from tests.models.test_architectures import describe, with_config
-from tests.models.test_qwen3_5 import gptq_with_act_order
+from tests.models.test_qwen3_5 import assert_gptq_matches_plain_numbers
 from tests.planner.shapes import shape
-from tests.scoring import ARCHITECTURES, assert_matches_transformers, expected, running, score
+from tests.scoring import ARCHITECTURES, assert_matches_transformers, expected, options_for, running
 
 GGUF = fixtures.ARCHITECTURES
 FLASH = "glm4_moe_lite"
@@ -88,22 +87,14 @@ def test_a_quantized_kv_b_loses_nothing(tmp_path):
 
 @pytest.mark.slow
 def test_gptq_with_act_order_gives_what_its_weights_do_as_plain_numbers(tmp_path):
-    random, source = np.random.default_rng(0), load_file(ARCHITECTURES / FLASH / "model.safetensors")
-    plain, packed = dict(source), dict(source)
-    for key in sorted(key for key in source if key.endswith("kv_b_proj.weight")):
-        arrays, plain[key] = gptq_with_act_order(packed.pop(key), random)
-        packed |= {key.removesuffix("weight") + part: array for part, array in arrays.items()}
+    assert_gptq_matches_plain_numbers(FLASH, ("kv_b_proj.weight",), 2, tmp_path)
 
-    def scores(tensors, folder, **changes):
-        folder.mkdir()
-        with_config(folder, FLASH, **changes)
-        save_file({key: np.ascontiguousarray(array) for key, array in tensors.items()}, folder / "model.safetensors")
-        with running(folder, tensor_parallel_size=2) as runner:
-            return score(runner, expected(FLASH)["ids"])
 
-    gptq = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True, "sym": True}
-    from_gptq = scores(packed, tmp_path / "gptq", quantization_config=gptq)
-    np.testing.assert_allclose(from_gptq, scores(plain, tmp_path / "plain"), rtol=0, atol=0.01)
+@pytest.mark.slow
+def test_guesses_and_a_reused_prefix_change_no_token(always_guessing):  # noqa: F811
+    guessed, stats = replies(ARCHITECTURES / FLASH, options_for(speculative_config=MTP, max_num_seqs=1))
+    assert guessed == replies(ARCHITECTURES / FLASH, options_for(enable_prefix_caching=False))[0]
+    assert stats.draft_tokens_total > 0 and stats.cached_prompt_tokens_total > 0
 
 
 @pytest.mark.parametrize("name", ["glm4_moe", FLASH])

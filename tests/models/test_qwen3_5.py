@@ -69,10 +69,15 @@ def gptq_with_act_order(weight, random):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "devices"), [("qwen3_next", 1), ("qwen3_5_text", 2)])
 def test_gptq_with_act_order_gives_what_its_weights_do_as_plain_numbers(name, devices, tmp_path):
+    endings = "qkvz.weight", "qkv.weight", "_z.weight", "out_proj.weight", "q_proj.weight"
+    assert_gptq_matches_plain_numbers(name, endings, devices, tmp_path)
+
+
+def assert_gptq_matches_plain_numbers(name, endings, devices, tmp_path):
     random, source = np.random.default_rng(0), load_file(ARCHITECTURES / name / "model.safetensors")
     plain, packed = dict(source), dict(source)
     for key in sorted(source):
-        if key.endswith(("qkvz.weight", "qkv.weight", "_z.weight", "out_proj.weight", "q_proj.weight")):
+        if key.endswith(endings):
             arrays, plain[key] = gptq_with_act_order(packed.pop(key), random)
             packed |= {key.removesuffix("weight") + part: array for part, array in arrays.items()}
 
