@@ -11,7 +11,7 @@ from jaxinfer.formats.checkpoint import StoredTensor
 from jaxinfer.quant.decode import dequantize
 from jaxinfer.quant.encoding import BLOCK_INPUTS, Encoding, ceil_div
 from jaxinfer.quant.pack import FLOAT_DTYPES, assemble, pack_dense
-from jaxinfer.quant.slicing import join_untiled, slice_inputs, untile_rows
+from jaxinfer.quant.slicing import join_untiled, slice_inputs, untile_outputs, untile_rows
 from jaxinfer.quant.tensor import QuantizedTensor
 
 
