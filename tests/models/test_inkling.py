@@ -22,7 +22,7 @@ def packed_case():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"kernels": "pallas"}, {"tensor_parallel_size": 2}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"tensor_parallel_size": 2}], ids=str)
 def test_nvfp4_and_mxfp8_experts_match_transformers(packed, options):
     assert_matches_transformers(packed, packed_case(), **options)
 

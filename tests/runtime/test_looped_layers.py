@@ -14,7 +14,7 @@ from jaxinfer.runtime.stages import cut_into_stages
 from jaxinfer.runtime.state import StateStore
 from jaxinfer.runtime.weights.reader import reading_weights
 from jaxinfer.runtime.weights.store import WeightStore
-from tests.models.test_architectures import with_config
+from tests.models.test_architectures import slow_but, with_config
 from tests.runtime.test_allocations import AT_REST, live_bytes, planned_bytes  # noqa: F401
 from tests.scoring import ARCHITECTURES, TOKENS, assert_matches_transformers, expected, options_for
 
@@ -46,7 +46,7 @@ def test_more_passes_take_more_state_and_no_more_weights(tmp_path, place):
     assert Counter(state.window for state in five.model.states if not state.pool.per_sequence) == {None: 1, 20: 5}
 
 
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("place", slow_but(PLACES, "a pipeline", "the disk"))
 def test_the_live_arrays_and_the_files_are_the_plans_allocations(tmp_path, monkeypatch, live_bytes, place):  # noqa: F811
     monkeypatch.setattr("jaxinfer.runtime.weights.store.cache_folder", lambda: tmp_path)
     options = options_for(**PLACES[place])
@@ -78,7 +78,9 @@ def test_a_pipeline_may_part_a_loop_and_then_goes_round():
 
 
 @pytest.mark.slow
-def test_decodes_as_one_program_match():
-    options = {"enforce_eager": False, "step_tokens": 8, "decoded": 3}
-    assert plan_with(ARCHITECTURES / NAME, options_for(enforce_eager=False, step_tokens=8)).layout.whole_step_buckets
-    assert_matches_transformers(ARCHITECTURES / NAME, expected(NAME), **options)
+def test_decodes_as_one_program_match(tmp_path):
+    case, options = expected("inkling2_loop_text"), {"enforce_eager": False, "step_tokens": 8}
+    variant = case["variants"]["four-passes"]
+    model = with_config(tmp_path, "inkling2_loop_text", **variant["config"])
+    assert plan_with(model, options_for(**options)).layout.whole_step_buckets
+    assert_matches_transformers(model, case | variant, decoded=3, **options)
