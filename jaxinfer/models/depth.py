@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -88,7 +89,7 @@ class Mix(nnx.Module):
         for query in self.queries.get_value().reshape(self.count, -1):
             shares = jax.nn.softmax((sources * query).sum(axis=-1) * self.width**-0.5, where=present)
             # A sum of terms becomes one pass over them, and a reduction may first store its product.
-            results.append(sum(shares[:, at, None] * sources[:, at] for at in range(sources.shape[1])))
+            results.append(reduce(jnp.add, (shares[:, at, None] * sources[:, at] for at in range(sources.shape[1]))))
         return results
 
 
