@@ -7,7 +7,7 @@ import jax
 import pytest
 from jax.experimental import topologies
 
-SHARED_KIB = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (12, 0): 99}
+SHARED_KIB = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (12, 0): 99, (12, 1): 99}
 
 needs_cuda_plugin = pytest.mark.skipif(
     not (find_spec("jax_cuda12_plugin") or find_spec("jax_cuda13_plugin")),

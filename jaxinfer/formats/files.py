@@ -96,7 +96,7 @@ class ModelFile:
         rows = np.empty((len(offsets), count), np.uint8)
         with self._opened() as descriptor:
             for row, offset in zip(rows, offsets.tolist(), strict=True):
-                if os.preadv(descriptor, [row], offset) < count:
+                if os.preadv(descriptor, [row.data], offset) < count:
                     raise self._shrunk()
         return rows
 

@@ -164,9 +164,8 @@ class Layout:
     @property
     def batch_format(self) -> BatchFormat:
         decoder = self.model.decoder
-        sizes = self.max_num_seqs, self.max_model_len
-        contents = decoder.input_width, self.page_counts, self.model.tables
-        return BatchFormat(decoder.pools, decoder.ropes, *sizes, self.activation_type, *contents)
+        sizes = self.max_num_seqs, self.max_model_len, self.activation_type, decoder.input_width
+        return BatchFormat(decoder.pools, decoder.ropes, *sizes, entries=self.page_counts, tables=self.model.tables)
 
     @property
     def request_bytes(self) -> int:

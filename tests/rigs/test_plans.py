@@ -84,7 +84,15 @@ def test_rig_j_has_65536_tokens(name):
     assert (asked.fits, asked.layout.slow_bytes) == (True, 0)
 
 
-@pytest.mark.parametrize("name", ["A", "B", "C", "D-llama-1", "E-two", "F", "G", "H", "I", "J", "M"])
+def test_rig_n_has_one_budget_for_card_and_host_and_offloads_nothing():
+    plan = RIGS["N"].plan()
+    data = plan.to_json()
+    assert (plan.fits, data["one_budget"], plan.max_model_len) == (True, True, 262144)
+    assert data["devices"][0]["budget_bytes"] == data["host"]["budget_bytes"] >= data["host"]["total_bytes"]
+    assert plan.usage.offloaded_bytes == plan.usage.host.swap_bytes == 0
+
+
+@pytest.mark.parametrize("name", ["A", "B", "C", "D-llama-1", "E-two", "F", "G", "H", "I", "J", "M", "N"])
 def test_each_rig_has_a_config_file_that_fits_it(name):
     invocation = read_arguments(
         "serve", load_command("serve"), ["--config", str(SERVE / f"rig-{name[0].lower()}.yaml")]

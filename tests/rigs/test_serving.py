@@ -38,6 +38,8 @@ def tiny_model(name, folder):
         return scoring.ARCHITECTURES / "gpt_oss-mxfp4", scoring.expected("gpt_oss-mxfp4")
     if name in ("A", "B"):
         return write_tiny_model(folder), None
+    if name == "N":
+        return write_tiny_model(folder, "gemma4_unified_text", global_head_dim=32, attention_k_eq_v=True), None
     if name.startswith("D-qwen"):
         write_tiny_model(folder, "qwen2", hidden_size=256, intermediate_size=512, quantization_config=GPTQ)
         (folder / "model.safetensors").unlink()

@@ -85,8 +85,10 @@ class WeightStore:
     def close(self) -> None:
         self._fetcher.shutdown(cancel_futures=True)
         self._ahead = self._last_result = None
-        for each in [*self._files.values(), *self.tables]:
-            each.close()
+        for file in self._files.values():
+            file.close()
+        for feed in self.tables:
+            feed.close()
         self._checkpoint_files.close()
         if self._pins:
             self._pins.release()
