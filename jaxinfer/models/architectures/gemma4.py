@@ -22,17 +22,16 @@ from jaxinfer.models.blocks import AttentionBlock, Embedding, Head
 from jaxinfer.models.config import MAX_EXPERTS, MAX_LAYERS, ConfigFields, ModelConfig
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.models.feed_forward import ACTIVATIONS, Experts, Router, gated_mlp, read_activation
+from jaxinfer.models.layer_embeddings import LayerEmbeddings
 from jaxinfer.models.layers import Expand, Norm, parameter
 from jaxinfer.models.rope import read_rope
 from jaxinfer.models.tables import Table
 from jaxinfer.models.weights import Axis, Heads, Vector, matrix
 from jaxinfer.ops.routing import tokens_of_rows
 from jaxinfer.ops.sharded import Rows
-from jaxinfer.ops.workspace import Need, Scratch
 
 ACTIVATION = "hidden_activation"
 FULL_LAYER_PERIOD = 6
-_FLOAT32_BYTES = 4
 
 
 class Streams(NamedTuple):
@@ -58,31 +57,6 @@ class StreamsEmbedding(Embedding):
 
     def __call__(self, hidden: None, state: None, batch: Batch) -> tuple[Streams, None]:
         return Streams(self.look_up(batch)), None
-
-
-class LayerEmbeddings(Block):
-    """Makes every layer's embedding, from the token's row of a table and a projection of its usual embedding."""
-
-    kind = "mlp"
-
-    def __init__(self, config: ModelConfig) -> None:
-        self.width = embedding_width(config)
-        rows = config.fields.count("vocab_size_per_layer_input", least=config.vocab_size)
-        hidden, outputs = Axis("hidden", config.hidden_size), Axis("whole", config.layer_count * self.width)
-        self.tables = (Table((TABLE,), rows, outputs.size),)
-        self.projection = Expand([matrix("model.per_layer_model_projection", outputs, hidden, "embedding")])
-        self.norm = rms_norm(config, "model.per_layer_projection_norm", self.width)
-
-    def __call__(self, hidden: Streams, state: None, batch: Batch) -> tuple[Streams, None]:
-        x = hidden.residual
-        projected = self.projection(x, batch.live_rows, jnp.float32)[0] * x.shape[1] ** -0.5
-        projected = self.norm(projected.reshape(len(x), -1, self.width))
-        rows = batch.table_rows(self.tables[0]).reshape(projected.shape) * self.width**0.5
-        embeddings = ((projected + rows) * 0.5**0.5).astype(x.dtype)
-        return hidden._replace(embeddings=embeddings, layer=jnp.zeros(len(x), jnp.int32)), None
-
-    def needs(self, devices: int) -> tuple[Need, ...]:
-        return (Scratch(2 * _FLOAT32_BYTES * self.tables[0].width),)
 
 
 class AddEmbedding(nnx.Module):
@@ -246,8 +220,12 @@ def build(config: ModelConfig) -> Decoder:
         return [first_half, MlpBlock(config, scope, inner_size, end)]
 
     layers = [layer(index) for index in range(config.layer_count)]
-    if embedding_width(config):
-        layers[0].insert(0, LayerEmbeddings(config))
+    if width := embedding_width(config):
+        table = Table(
+            (TABLE,), fields.count("vocab_size_per_layer_input", least=config.vocab_size), len(layers) * width
+        )
+        norm = rms_norm(config, "model.per_layer_projection_norm", width)
+        layers[0].insert(0, LayerEmbeddings(config, table, "model.per_layer_model_projection", norm))
     soft_cap = fields.optional_number("final_logit_softcapping")
     return Decoder(StreamsEmbedding(config), layers, Head(config, rms_norm(config, "model.norm"), soft_cap=soft_cap))
 
