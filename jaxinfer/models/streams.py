@@ -1,6 +1,7 @@
 """Hyper-connections: several residual streams, which a block reads as one gated mean and adds to in its own shares."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -67,7 +68,7 @@ class Mixer(nnx.Module):
         (narrow,) = self.down(normed.reshape(len(normed), -1), rows, jnp.float32)
         (gates,) = self.up(jax.nn.silu(narrow / self.norm.streams).astype(normed.dtype), rows, jnp.float32)
         gated = jax.nn.sigmoid(gates).reshape(normed.shape) * normed
-        return (sum(jnp.unstack(gated, axis=1)) / self.norm.streams).astype(normed.dtype)
+        return (reduce(jnp.add, jnp.unstack(gated, axis=1)) / self.norm.streams).astype(normed.dtype)
 
 
 class Connection(nnx.Module):
