@@ -7,7 +7,8 @@
 
 namespace jaxinfer::JAXINFER_ISA {
 
-constexpr int kMaxFewQueries = 12;
+// Turning queries and sums into columns costs more for wide heads, so more of those count as few.
+constexpr int kWideHead = 512, kMaxFewQueries = 24, kMaxFewNarrowQueries = 12;
 constexpr float kHidden = -__builtin_inff();
 // Finite, so that a query that has seen no key yet subtracts no infinity from another.
 constexpr float kNoMaximum = -3e38f;
@@ -268,7 +269,8 @@ void attend_many(const Head<kStorage> head, const PartialAttention& out, float* 
 inline void attend(const Attention& call, const AttentionTask& task, const PartialAttention& out, float* workspace) {
   const auto run = [&](auto storage) {
     const Head<storage> head{call, task};
-    const bool few = task.queries <= kMaxFewQueries && call.head_dim % kLanes == 0 && call.value_dim % kLanes == 0;
+    const int most = call.head_dim >= kWideHead ? kMaxFewQueries : kMaxFewNarrowQueries;
+    const bool few = task.queries <= most && call.head_dim % kLanes == 0 && call.value_dim % kLanes == 0;
     // The loops for few queries take a whole page at a time.
     few && !call.is_listed ? attend_few(head, out, workspace) : attend_many(head, out, workspace);
   };

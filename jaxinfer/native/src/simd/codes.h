@@ -16,15 +16,12 @@ constexpr int kSignedZero = 128;
 template <int kCodeBits>
 struct Planes {
   static constexpr int kBits = kCodeBits;
-  static constexpr bool kIsReadInOrder = (kBits & (kBits - 1)) == 0;  // Several planes are read side by side.
   const uint32_t* words;
-  bool prefetches;
 
   // A quad's share of the lines ahead, in the order of their addresses: memory is slower in the order of the reads.
   template <int kStripOutputs>
   ALWAYS_INLINE void fetch_ahead(int block, int quad, int first_output) const {
     constexpr int kStripLines = kBits * kStripOutputs / kLineWords;
-    if (kIsReadInOrder && !prefetches) return;
     const uint32_t* strip = words + (block * kTileOutputs + first_output) * kBits;
     UNROLL
     for (int line = quad * kStripLines / kBlockQuads; line < (quad + 1) * kStripLines / kBlockQuads; ++line) {
@@ -71,7 +68,7 @@ struct TableBytes {
   Words table;
 
   ALWAYS_INLINE explicit TableBytes(const Panel& panel)
-      : indexes{panel.codes<uint32_t>(), panel.prefetches}, table(load_byte_table(panel.array<char>(kCodebookBytes))) {}
+      : indexes{panel.codes<uint32_t>()}, table(load_byte_table(panel.array<char>(kCodebookBytes))) {}
 
   template <int kStripOutputs>
   ALWAYS_INLINE void fetch_ahead(int block, int quad, int first_output) const {
@@ -85,12 +82,12 @@ struct TableBytes {
 
 template <class Body>
 ALWAYS_INLINE void with_planes(const Panel& panel, int bits, const uint32_t* words, const Body& body) {
-  if (bits == 2) body(Planes<2>{words, panel.prefetches});
-  if (bits == 3) body(Planes<3>{words, panel.prefetches});
-  if (bits == 4) body(Planes<4>{words, panel.prefetches});
-  if (bits == 5) body(Planes<5>{words, panel.prefetches});
-  if (bits == 6) body(Planes<6>{words, panel.prefetches});
-  if (bits == 8) body(Planes<8>{words, panel.prefetches});
+  if (bits == 2) body(Planes<2>{words});
+  if (bits == 3) body(Planes<3>{words});
+  if (bits == 4) body(Planes<4>{words});
+  if (bits == 5) body(Planes<5>{words});
+  if (bits == 6) body(Planes<6>{words});
+  if (bits == 8) body(Planes<8>{words});
 }
 
 template <class Codes>

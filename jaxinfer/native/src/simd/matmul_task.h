@@ -82,7 +82,7 @@ inline void add_float_panel(const Panel& panel, const FloatRun* runs, int rows, 
       const char* stored = panel.codes<char>();
       if (kType == Storage::kFloat32 || rows <= kMaxRowsWidenedInRegisters) {
         product.vectors = stored;
-        product.ahead_bytes = panel.prefetches ? kAheadBytes : 0;
+        product.ahead_bytes = rows > 2 || !streams_best_unaided() ? kAheadBytes : 0;
         return add_product<kType, kInMemory>(product, rows, kTileOutputs);
       }
       for (int at = 0; at < inputs * kTileOutputs; at += kLanes) {
@@ -109,10 +109,9 @@ inline void multiply(const MatmulTask& task, const Activations& activations) {
 
   const Weight& weight = *task.weight;
   const int panel_blocks = weight.in_integers ? kIntegerPanelBlocks : kFloatPanelBlocks;
-  const bool prefetches = task.rows > 2 || !streams_best_unaided();
   int64_t run = task.first_row;
   for (int block = 0; block < activations.blocks; block += panel_blocks, run += activations.rows) {
-    const Panel panel{weight, task.expert, task.tile, block, min(panel_blocks, activations.blocks - block), prefetches};
+    const Panel panel{weight, task.expert, task.tile, block, min(panel_blocks, activations.blocks - block)};
     if (weight.in_integers) {
       add_integer_panel(panel, activations.integers + run, task.rows, sums);
     } else {

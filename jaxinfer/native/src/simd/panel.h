@@ -21,7 +21,6 @@ struct Panel {
   int tile;
   int first_block;
   int blocks;
-  bool prefetches;  // Even codes that are read in order.
 
   ALWAYS_INLINE bool has(ArrayName name) const { return weight.array[name].data; }
 

@@ -103,7 +103,7 @@ ALWAYS_INLINE Floats sum_each(const Floats* v) {
 
 #endif
 
-// Zen 4 follows loads of whole lines in order faster than prefetches can lead it, and is slowed by them.
+// Zen 4 follows dense weights faster than prefetches can lead it. Codes take longer to work through, and need them.
 ALWAYS_INLINE bool streams_best_unaided() { return kLanes == 16 && __builtin_cpu_is("amd"); }
 
 ALWAYS_INLINE void set_float_mode(uint32_t mode) { _mm_setcsr(mode); }
