@@ -91,7 +91,8 @@ def report(results: dict[str, Any]) -> Sequence[str]:
     lines = [f"{name}: {results[name]}" for name in ("label", "machine", "peer")]
     lines += ["", "| Work | jaxinfer | llama.cpp | Ratio |", "|---|--:|--:|--:|"]
     lines += [row(f"{title}, tokens/s", *pair) for title, pair in medians.items()]
-    if decode := medians.get(WORK["decode"]):
+    # llama.cpp tells only the size of the whole model, of which a mixture of experts reads a part.
+    if (decode := medians.get(WORK["decode"])) and not results["has_experts"]:
         read = [speed * size / 1e9 for speed, size in zip(decode, results["weight_bytes"].values(), strict=True)]
         bandwidth = results["memory_bytes_per_second"] / 1e9
         lines.append(row(f"Weights read in decode, of {bandwidth:.1f} GB/s measured", *read))
@@ -119,6 +120,7 @@ def main() -> None:
         "machine": f"{cpu_name()}, {arguments.threads} threads, {library.instruction_set()}",
         "peer": f"llama-cpp-python {theirs.version}, flash attention {arguments.flash_attention}, {theirs.features}",
         "weight_bytes": {name: engine.weight_bytes for name, engine in engines.items()},
+        "has_experts": any(part.kind == "experts" for part in ours.llm.plan.layout.parts),
         "memory_bytes_per_second": meters.memory_bandwidth(),
         "tokens_per_second": {},
     }
