@@ -35,7 +35,7 @@ RESPELLED = {"gemma4_unified_text", "inkling2_loop_text", "inkling2_text", "mist
 CROSSED = [name for name in NAMES if name not in RESPELLED]
 QUICK = (
     *("llama", "mistral", "qwen2", "qwen3_moe", "qwen3_5", "qwen3_next", "gemma3", "phi3", "nemotron_h", "lfm2_moe"),
-    *("gemma4", "gpt_oss", "glm4_moe_lite", "qwen4_exp", "inkling2_loop"),
+    *("gemma4", "gpt_oss", "glm4_moe_lite", "qwen4_exp", "inkling2_loop_text"),
 )
 """Between them they have every shared layer. The list grows with those, and not with the families."""
 

@@ -79,8 +79,9 @@ def test_two_pipeline_stages_match(name):
     assert_matches_transformers(ARCHITECTURES / name, expected(name), step_tokens=19, pipeline_parallel_size=2)
 
 
-@pytest.mark.parametrize("name", slow_but(RECURRENT, "qwen3_5_text"))
-@pytest.mark.parametrize("kernels", slow_but(["pallas", "reference"], "pallas"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECURRENT)
+@pytest.mark.parametrize("kernels", ["pallas", "reference"])
 def test_the_other_back_ends_match(name, kernels):
     assert_matches_transformers(ARCHITECTURES / name, expected(name), step_tokens=37, decoded=2, kernels=kernels)
 

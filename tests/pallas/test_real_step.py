@@ -69,6 +69,7 @@ def test_llama_70b_in_int4_updates_its_cache_in_place_and_never_widens_or_gather
         assert ("xla.gpu.triton" in program.as_text()) == (layout.kernels == "pallas")
 
 
+@pytest.mark.slow
 def test_mixtral_in_int4_needs_under_2_gib_of_workspace_for_32768_tokens_on_an_a100():
     programs = compiled_step("mixtral-8x7b-awq", (8, 0), 1, gpus="a100-40gb", max_model_len=32768)
 

@@ -32,6 +32,7 @@ def test_the_workspace_of_rig_a_is_enough_and_little_more():
     assert_workspace_is_tight(RIGS["A"].plan())
 
 
+@pytest.mark.slow
 def test_the_workspace_of_llama_8b_in_int4_on_a_laptop_card_is_enough_and_little_more():
     assert_workspace_is_tight(planned("llama-3-8b-w4a16", machine("3050-laptop")))
 
