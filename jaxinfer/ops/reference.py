@@ -65,7 +65,7 @@ class ReferenceKernels:
         out = zeros_after(x, (len(x), sum(weight.padded_outputs for weight in weights)), self._carried_type(out_dtype))
         return lax.fori_loop(0, block_ends[-1], add_block, out).astype(out_dtype)
 
-    @partial(jax.jit, static_argnames=("self", "scale", "window", "listed"))
+    @partial(jax.jit, static_argnames=("self", "scale", "window", "soft_cap", "listed"))
     def paged_attention(
         self,
         queries: Float[Array, "tokens heads head_dim"],
@@ -124,6 +124,8 @@ class ReferenceKernels:
         tiles = weight.padded_outputs // TILE_OUTPUTS
         size = slice_tiles(tiles, x.shape[1], self.platform)
         carried_type = self._carried_type(out_dtype)
+        if size == tiles and self.platform != "cpu":  # Or else XLA decodes these for all of a stage's layers at once.
+            x, weight = lax.optimization_barrier((x, weight))
 
         def product(first_tile: Array | int) -> Array:
             values = decode_tiles(_slice(weight, expert, first_tile, size))
