@@ -10,6 +10,7 @@ _HOMES = {
     "AsyncLLM": "engine.async_llm",
     "SamplingParams": "engine.sampling_params",
     "StructuredOutputsParams": "engine.sampling_params",
+    "LoRARequest": "engine.lora_request",
     "RequestOutput": "engine.outputs",
     "CompletionOutput": "engine.outputs",
     "Logprob": "engine.outputs",

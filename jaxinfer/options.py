@@ -33,6 +33,7 @@ GGUF_TYPES = {
     **{"IQ1_M": 31, "IQ1_S": 24, "TQ1_0": 36, "Q1_0": 40},
 }
 """The types of file that llama.cpp's quantizer makes, each with its `general.file_type`."""
+_MOST_ADAPTERS = 64
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class Option:
     @property
     def is_switch(self) -> bool:
         return self.read is units.read_switch
+
+    @property
+    def takes_several(self) -> bool:
+        return self.read is units.read_names or self.metavar.endswith(" ...")
 
 
 def option(default: Any, read: Callable[[Any], Any], metavar: str, help: str, short_flag: str | None = None) -> Any:
@@ -161,6 +166,48 @@ def _read_size_or_zero(value: Any) -> int:
 
 def _read_size_or_none(value: Any) -> int | None:
     return _read_size_or_zero(value) or None
+
+
+def _read_image_limit(value: Any) -> int | None:
+    """vLLM also limits video and audio here, of which no request may have any."""
+    try:
+        if isinstance(value, str) and "=" in value:
+            value = dict(pair.strip().split("=") for pair in value.split(","))
+        is_number = str(value).strip().isdigit()
+        limits = {"image": value} if is_number else units.read_object(value)
+        if limits.keys() - {"image", "video", "audio"}:
+            raise ValueError
+        limit = limits.get("image")
+        limit = limit.get("count") if isinstance(limit, Mapping) else limit
+        return None if limit is None else whole_number(0)(limit)
+    except ValueError:
+        raise ValueError("""a number of images, or '{"image": 4}'""") from None
+
+
+def _read_domains(value: Any) -> tuple[str, ...]:
+    domains = tuple(each.strip().lower() for each in units.read_names(value))
+    if any(mark in domain for domain in domains for mark in "/*@") or any(each.count(":") == 1 for each in domains):
+        raise ValueError("names of hosts, such as example.com, with no scheme, port or wildcard")
+    return domains
+
+
+def _read_adapters(value: Any) -> tuple[tuple[str, str], ...]:
+    """vLLM also takes each as JSON, with a `name` and a `path`."""
+
+    def pair(item: Any) -> tuple[str, str]:
+        if isinstance(item, Mapping) or str(item).lstrip().startswith("{"):
+            item = [units.read_object(item).get(key) for key in ("name", "path")]
+        name, path = item if isinstance(item, list | tuple) else str(item).split("=", 1)
+        return units.read_text(name).strip(), units.read_path(path)
+
+    items = value.items() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else [value]
+    try:
+        pairs = tuple(map(pair, items))
+    except ValueError:
+        raise ValueError("NAME=PATH for each adapter") from None
+    if not len(dict(pairs)) == len(pairs) <= _MOST_ADAPTERS:
+        raise ValueError(f"up to {_MOST_ADAPTERS} adapters, each with a name of its own")
+    return pairs
 
 
 @dataclass(frozen=True)
@@ -306,6 +353,46 @@ class EngineOptions(Options):
         "`auto` follows the checkpoint. `mean`, `cls` or `last` makes an embedding model that pools so, and `off` "
         "makes a decoder generate.",
     )
+    language_model_only: bool = switch(False, "Leave the vision tower out, and refuse images.")
+    mmproj: str | None = option(
+        None,
+        units.read_path,
+        "FILE",
+        "The GGUF of the vision tower: a path, or a name in the model's folder or repository. Default: one there "
+        "that suits the model.",
+    )
+    limit_mm_per_prompt: int | None = option(
+        None,
+        _read_image_limit,
+        "JSON",
+        'The most images in a prompt, as `{"image": 4}`. Above 0, it makes room for the tower even at a cost in '
+        "context. Default: 100.",
+    )
+    image_max_tokens: int | None = option(
+        None,
+        units.read_tokens,
+        "TOKENS",
+        "Shrink an image to this many tokens. Default: the model's own, but 2048 at most for Qwen.",
+    )
+    allowed_media_domains: tuple[str, ...] = option(
+        (), _read_domains, "HOST ...", "Hosts from which an image's URL may be fetched. Default: none."
+    )
+    enable_lora: bool = switch(False, "Make room for adapters that Python's `lora_request` names while running.")
+    lora_modules: tuple[tuple[str, str], ...] = option(
+        (), _read_adapters, "NAME=PATH ...", "PEFT adapters to load. A request picks one by giving its name as `model`."
+    )
+    max_lora_rank: int | None = option(
+        None,
+        whole_number(1, 1024),
+        "N",
+        "The highest rank of an adapter. Default: any for `--lora-modules`, and else 16.",
+    )
+    max_loras: int | None = option(
+        None,
+        whole_number(1, _MOST_ADAPTERS),
+        "N",
+        "Without `--lora-modules`, how many adapters are held at once. Default: 4.",
+    )
     enforce_eager: bool = switch(False, "Start fastest, by compiling the fewest batch shapes.")
     speculative_config: SpeculativeConfig | None = option(  # noqa: RUF009
         None,
@@ -379,6 +466,10 @@ class EngineOptions(Options):
         if self.expert_cache and (self.nnodes > 1 or self.cpu_offload_gb == 0):
             other = "--nnodes" if self.nnodes > 1 else "--cpu-offload-gb 0"
             raise UsageError(f"--expert-cache offloads the other experts, which {other} does not allow. Drop one.")
+        if self.insists_on_images and (self.language_model_only or self.limit_mm_per_prompt == 0):
+            raise UsageError("One option asks for images, and another for the language model alone. Drop one.")
+        if (self.max_lora_rank or self.max_loras) and not self.wants_lora:
+            raise UsageError("--max-lora-rank and --max-loras need --enable-lora or --lora-modules.")
         if not self.enable_chunked_prefill:
             raise UsageError(
                 "Chunked prefill cannot be turned off: it bounds a step's memory. "
@@ -391,6 +482,14 @@ class EngineOptions(Options):
     def other_machine_flags(self) -> list[str]:
         """Those given that describe hardware which is not here."""
         return [flag(name) for name in ("gpus", "cpu_cores", "host_bandwidth") if getattr(self, name)]
+
+    @property
+    def insists_on_images(self) -> bool:
+        return bool(self.mmproj or self.limit_mm_per_prompt or self.image_max_tokens)
+
+    @property
+    def wants_lora(self) -> bool:
+        return self.enable_lora or bool(self.lora_modules)
 
     @property
     def wants_mtp(self) -> bool:

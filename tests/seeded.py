@@ -31,7 +31,7 @@ def write_weights(folder):
 
 
 def write_all():
-    for recipes in ARCHITECTURES.glob("*/tensors.json"):
+    for recipes in ARCHITECTURES.parent.glob("*/*/tensors.json"):
         write_weights(recipes.parent)
 
 

@@ -142,7 +142,7 @@ class CommandParser(argparse.ArgumentParser):
             self.declared[key] = each
             text = explanation_of(group, key).replace("`", "").replace("%", "%%")
             shown = argparse.SUPPRESS if group in self.borrowed else text
-            nargs = "?" if each.is_switch else "+" if each.read is units.read_names else None
+            nargs = "?" if each.is_switch else "+" if each.takes_several else None
             metavar = "true|false" if each.is_switch else each.metavar
             actions = [add(*spellings_of(key, each), dest=key, nargs=nargs, const=True, metavar=metavar, help=shown)]
             if each.is_switch:
@@ -201,7 +201,11 @@ def read_arguments(name: str, command: Command, words: Sequence[str]) -> Invocat
     while further_names and len(bare) + has_model < len(command.positionals):
         bare.append(further_names.pop()[1])
     for index, word in further_names:
-        flags[index] = flags[index][0], f"{flags[index][1]},{word}"
+        key, earlier = flags[index]
+        if key == "lora_modules":  # A path may hold a comma.
+            flags[index] = key, [*([earlier] if isinstance(earlier, str) else earlier), word]
+        else:
+            flags[index] = key, f"{earlier},{word}"
     flags = parser.with_pasted(flags)
     if parser.pasted_model and bare:
         raise UsageError(f"{parser.pasted_model.typed} and {bare[0]} both name the model. Drop one.")

@@ -35,6 +35,8 @@ class SourceOptions(Options):
     chat_template: str | None = _engine_option("chat_template")
     revision: str | None = _engine_option("revision")
     download_dir: str | None = _engine_option("download_dir")
+    language_model_only: bool = _engine_option("language_model_only")
+    mmproj: str | None = _engine_option("mmproj")
     trust_remote_code: bool = _engine_option("trust_remote_code")
 
     @classmethod
@@ -50,6 +52,8 @@ class SourceOptions(Options):
 
 def run(invocation: Invocation) -> None:
     from jaxinfer.formats.converted import check_destination, write_converted
+    from jaxinfer.formats.converted.writer import joined_with_tower
+    from jaxinfer.models.additions import with_tower
     from jaxinfer.models.checkpoints import describe_model
     from jaxinfer.progress import loading_progress
 
@@ -62,7 +66,14 @@ def run(invocation: Invocation) -> None:
     if options.trust_remote_code:
         logger.info("--trust-remote-code changes nothing: no code from a checkpoint is ever run.")
 
-    checkpoint = describe_model(open_model(invocation.model, options), options, with_mtp=True).checkpoint
+    if (source := open_model(invocation.model, options)).adapter_folder:
+        raise UsageError(f"{source.name} is an adapter. Convert its base, and give the adapter with --lora-modules.")
+    model = with_tower(describe_model(source, options, with_mtp=True), options)
+    checkpoint = model.checkpoint
+    if model.tower and options.load_format != "dummy":
+        checkpoint = joined_with_tower(checkpoint, model.tower.source)
+    elif model.why_no_tower:
+        logger.info("The vision tower is left out: %s", model.why_no_tower)
     if options.tokenizer:
         checkpoint.load_tokenizer()  # The writer does without an absent tokenizer, but this one was asked for.
     started = time.monotonic()
@@ -80,7 +91,11 @@ def run(invocation: Invocation) -> None:
 
 def _inputs(model: str, options: EngineOptions) -> list[Path]:
     without_tag = model.rpartition(":")[0]
-    return [Path(name).expanduser() for name in (model, without_tag, options.tokenizer, options.chat_template) if name]
+    return [
+        Path(name).expanduser()
+        for name in (model, without_tag, options.tokenizer, options.chat_template, options.mmproj)
+        if name
+    ]
 
 
 COMMAND = Command(run, (ConvertOptions, SourceOptions), positionals=("MODEL", "OUT"))

@@ -21,6 +21,8 @@ _BUDGETS = ("host_memory", "device_memory")
 _OF_ONE_MODEL = (
     *("quantization", "load_in_4bit", "load_in_8bit", "tokenizer", "chat_template", "revision", "pooling"),
     *("speculative_config", "tensor_parallel_size", "pipeline_parallel_size", "expert_cache"),
+    *("mmproj", "enable_lora", "lora_modules", "max_lora_rank", "max_loras"),
+    *("limit_mm_per_prompt", "image_max_tokens"),
     *("served_model_name", "tool_call_parser", "reasoning_parser"),
 )
 """As flags, these are for MODEL alone."""
@@ -99,7 +101,10 @@ def members_of(invocation: Invocation) -> list[Member]:
             member = _member(name, (first if index == 0 else {}) | own, shared, is_first=index == 0)
         except UsageError as error:
             raise UsageError(f"{name}: {error}") from None
-        for each in member.invocation.options(ServerOptions).served_model_name:
+        for each in (
+            *member.invocation.options(ServerOptions).served_model_name,
+            *dict(member.wanted.options.lora_modules),
+        ):
             if each in names_seen:
                 raise UsageError(f"Two models are named {each!r:.80}. Give each a name of its own.")
             names_seen.add(each)

@@ -88,7 +88,8 @@ _LOADED = noted("weights are read into the memory that the plan gives them, and 
 _KERNELS = noted("attention is always fused and paged, and kernels are chosen for the hardware; see --kernels")
 _CACHED = noted("all requests share one planned cache, which reuses prefixes; see --swap-space and --prompt-cache-disk")
 _DRAFT = noted("the draft is planned together with the model")
-_TEXT_ONLY = noted("only the language model is loaded, and a request with an image is refused")
+_TOWER = noted("the planner places the vision tower and sizes its work; see --image-max-tokens")
+_IMAGES_ONLY = noted("a request may have images, and neither video nor audio")
 _FORMAT = noted("the model is read from config.json and its safetensors, or from a GGUF, whichever it has")
 _TEMPLATE = noted("the model's own chat template is used, and tool calls and reasoning are read as it writes them")
 _OWN_CONFIG = refused("a model's settings cannot be overridden. Edit its config.json, or drop the flag")
@@ -96,7 +97,6 @@ _NO_SAMPLER = refused("this sampler is not implemented. Drop it; --min-p, --typi
 _LOG = noted("the log has one form, on stderr")
 _NEVER_CUT = noted("a prompt is never cut, and a reply ends when the context is full")
 _COMPILED = noted("XLA compiles every step; --enforce-eager compiles the fewest shapes")
-_NO_ADAPTERS = refused("adapters are not supported. Merge the adapter into the model first")
 _OWN_TASK = noted("the checkpoint says whether it embeds, scores or generates. --pooling overrides it")
 _OTHER_TASK = refused("only generation, embedding and reranking are supported. Drop the flag")
 _NO_TOOLS = refused("the server runs no tools. Drop it, and use a client's")
@@ -113,12 +113,15 @@ LLAMA_SERVER: dict[str, Rule] = {
     "--override-kv --rope-freq-base N": _OWN_CONFIG,
     "--rope-scaling --rope-scale --rope-freq-scale --yarn-orig-ctx N": _ROPE,
     "--yarn-ext-factor --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast N": _ROPE,
-    "--lora --lora-scaled FILE...": _NO_ADAPTERS,
+    "--lora --lora-scaled FILE...": refused("name PEFT's folder of the adapter, as the model or with --lora-modules"),
     "--control-vector --control-vector-scaled --control-vector-layer-range FILE...": refused(
         "control vectors are not supported. Drop the flag"
     ),
-    "-mm --mmproj -mmu --mmproj-url -mmdev --mmproj-device --image-min-tokens --image-max-tokens N": _TEXT_ONLY,
-    "--no-mmproj --mmproj-auto --no-mmproj-auto --mmproj-offload --no-mmproj-offload": _TEXT_ONLY,
+    "-mm FILE": same_as("mmproj"),
+    "-mmu --mmproj-url URL": refused("download the file and name it with --mmproj"),
+    "-mmdev --mmproj-device --image-min-tokens N": _TOWER,
+    "--no-mmproj --no-mmproj-auto": sets("language_model_only", True),
+    "--mmproj-auto --mmproj-offload --no-mmproj-offload": _TOWER,
     # Context and cache
     "-c --ctx-size --kv-unified-per-slot N": by_value({_ZERO: sets("max_model_len", "auto")}, same_as("max_model_len")),
     "-np --parallel N": by_value({_NEGATIVE: noted("the planner sizes the batch")}, same_as("max_num_seqs")),
@@ -251,12 +254,13 @@ VLLM: dict[str, Rule] = {
         {"auto|generate|none|pooling|embed(ding)?|score|classify": _OWN_TASK},
         _OTHER_TASK,
     ),
-    "--enable-lora": _NO_ADAPTERS,
-    "--lora-modules --max-lora-rank --max-loras N...": _NO_ADAPTERS,
-    "--language-model-only --skip-mm-profiling": _TEXT_ONLY,
-    "--limit-mm-per-prompt --mm-processor-kwargs --media-io-kwargs OBJECT": _TEXT_ONLY,
-    "--mm-encoder-tp-mode --mm-processor-cache-gb --mm-processor-cache-type --allowed-local-media-path N": _TEXT_ONLY,
-    "--video-pruning-rate --mm-encoder-attn-backend N": _TEXT_ONLY,
+    "--max-cpu-loras --lora-dtype N": noted("adapters are planned with the weights; see --max-loras and --dtype"),
+    "--skip-mm-profiling": _TOWER,
+    "--mm-processor-kwargs OBJECT": refused("an image's size is set by --image-max-tokens. Give that instead"),
+    "--mm-encoder-tp-mode --mm-processor-cache-gb --mm-processor-cache-type --mm-encoder-attn-backend N": _TOWER,
+    "--allowed-local-media-path PATH": refused("no request may name a file. Drop it, and send images as data"),
+    "--media-io-kwargs OBJECT": _IMAGES_ONLY,
+    "--video-pruning-rate N": _IMAGES_ONLY,
     "--omni": _OTHER_TASK,
     # Hardware
     "--tp N": same_as("tensor_parallel_size"),

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 
-from jaxinfer.engine.llm import BaseLLM, Params, Prompts, Texts
+from jaxinfer.engine.llm import BaseLLM, LoRAs, Params, Prompts, Texts
+from jaxinfer.engine.lora_request import LoRARequest
 from jaxinfer.engine.outputs import CompletionOutput, RequestOutput
 from jaxinfer.engine.pooling import PoolingCall
 from jaxinfer.engine.pooling_params import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput, params_of
@@ -23,29 +24,41 @@ T = TypeVar("T")
 class AsyncLLM(BaseLLM):
     """As `LLM`, with coroutines. Making one blocks while the model loads. Cancelling a call aborts its requests."""
 
-    async def generate(self, prompts: Prompts, sampling_params: Params = None) -> list[RequestOutput]:
-        return await self._results(await self._in_thread(self._prepare_batch, prompts, sampling_params))
+    async def generate(
+        self, prompts: Prompts, sampling_params: Params = None, *, lora_request: LoRAs = None
+    ) -> list[RequestOutput]:
+        return await self._results(await self._in_thread(self._prepare_batch, prompts, sampling_params, lora_request))
 
     async def chat(
-        self, messages: Messages | Sequence[Messages], sampling_params: Params = None, **template_options: Any
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        *,
+        lora_request: LoRAs = None,
+        **template_options: Any,
     ) -> list[RequestOutput]:
         prepare = partial(self._prepare_chats, **template_options)
-        return await self._results(await self._in_thread(prepare, messages, sampling_params))
+        return await self._results(await self._in_thread(prepare, messages, sampling_params, lora_request))
 
     async def stream(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, lora_request: LoRARequest | None = None
     ) -> AsyncIterator[CompletionOutput]:
-        with await self.submit(prompt, sampling_params) as stream:
+        with await self.submit(prompt, sampling_params, lora_request=lora_request) as stream:
             async for output in stream:
                 for piece in output.outputs:
                     yield piece
 
     async def submit(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, caller: object = None
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        caller: object = None,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncStream:
         """Checks and queues one request, so that a bad one is refused before anything streams."""
         self.pooling.require_generation()
-        request = await self._in_thread(self._intake.prepare, prompt, sampling_params)
+        request = await self._in_thread(self._prepare_one, prompt, sampling_params, lora_request)
         return self._start([request], AsyncStream, caller=caller)[0]
 
     async def embed(
@@ -85,11 +98,11 @@ class AsyncLLM(BaseLLM):
         """Apart from the others, so that slow grammars hold up no plain request."""
         return ThreadPoolExecutor(2, "jaxinfer-grammar")
 
-    async def _in_thread(self, prepare: Callable[[Any, Any], T], prompts: Any, params: Params) -> T:
+    async def _in_thread(self, prepare: Callable[[Any, Any, Any], T], prompts: Any, params: Params, loras: LoRAs) -> T:
         listed = params if isinstance(params, Sequence) else [params]
         has_grammar = any(isinstance(each, SamplingParams) and each.structured_outputs for each in listed)
         threads = self._grammar_threads if has_grammar else self._text_threads
-        return await asyncio.get_running_loop().run_in_executor(threads, prepare, prompts, params)
+        return await asyncio.get_running_loop().run_in_executor(threads, prepare, prompts, params, loras)
 
     async def _results(self, requests: Sequence[Request]) -> list[RequestOutput]:
         with contextlib.ExitStack() as running:

@@ -12,6 +12,9 @@ from typing import Any, Self, TypeVar
 
 from tqdm import tqdm
 
+from jaxinfer.engine.adapters import AdapterQueue, find_adapter
+from jaxinfer.engine.image_feed import ImageFeed
+from jaxinfer.engine.lora_request import LoRARequest
 from jaxinfer.engine.outputs import CompletionOutput, EngineStats, RequestOutput
 from jaxinfer.engine.pooling import PoolingIntake
 from jaxinfer.engine.pooling_params import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput, params_of
@@ -30,10 +33,12 @@ from jaxinfer.models.description import ModelDescription
 from jaxinfer.options import EngineOptions
 from jaxinfer.planner.api import prepare
 from jaxinfer.planner.plan import Plan
+from jaxinfer.planner.vision import held_image_tokens, most_images, why_no_tower
 from jaxinfer.runtime.loading import load, open_prompt_files
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.text.grammar import GrammarCompiler
-from jaxinfer.text.prompt import Messages, Prompt, conversation_of
+from jaxinfer.text.image_prompts import ImageReader
+from jaxinfer.text.prompt import Messages, PreparedPrompt, Prompt, PromptReader, conversation_of
 from jaxinfer.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -41,6 +46,7 @@ logger = logging.getLogger(__name__)
 Prompts = Prompt | Iterable[Prompt]
 Texts = str | Iterable[str]
 Params = SamplingParams | Sequence[SamplingParams] | None
+LoRAs = LoRARequest | list[LoRARequest | None] | tuple[LoRARequest | None, ...] | None
 AnyStream = TypeVar("AnyStream", Stream, AsyncStream)
 
 
@@ -68,6 +74,10 @@ class BaseLLM:
         return self._intake.vocabulary.grammars
 
     @property
+    def prompt_reader(self) -> PromptReader:
+        return self._intake.prompts
+
+    @property
     def failure(self) -> EngineError | None:
         """Why the engine has stopped; None while it takes requests."""
         return self._engine.failure
@@ -77,7 +87,14 @@ class BaseLLM:
 
     def encode_chat(self, messages: Messages, **template_options: Any) -> list[int]:
         """A conversation as a prompt, for `stream` and `submit`. It takes the keywords of `chat`."""
-        return self._intake.prompts.encode(conversation_of(messages, **template_options)).token_ids
+        prompt = self.prepare_chat(messages, **template_options)
+        if prompt.tiles:
+            raise RequestError("Token ids cannot carry images. Use prepare_chat, whose result is a prompt too.")
+        return prompt.token_ids
+
+    def prepare_chat(self, messages: Messages, **template_options: Any) -> PreparedPrompt:
+        """As `encode_chat`, but the prompt has its images with it, and its ids as `token_ids`."""
+        return self._intake.prompts.encode(conversation_of(messages, **template_options))
 
     def close(self) -> None:
         """Fails unfinished requests and frees the model's memory."""
@@ -108,22 +125,41 @@ class BaseLLM:
         self.plan = plan.as_loaded(runners[0].layout)
         self.model_name = checkpoint.name
         self.max_model_len = runners[0].layout.max_model_len
+        self.adapter_names = tuple(dict(options.lora_modules))
         self.vocab_rows = vocabulary.rows
         if defaults := checkpoint_defaults(checkpoint.generation_config):
             logger.info(
                 "Sampling defaults, from the checkpoint: %s.", ", ".join(f"{k} {v}" for k, v in defaults.items())
             )
         self.pooling = PoolingIntake(description, vocabulary, self.max_model_len)
-        self._intake = Intake(vocabulary, self.max_model_len, defaults, options.seed)
+        layout, self._download_dir = runners[0].layout, options.download_dir
+        reader = feed = adapters = None
+        if layout.tower and runners[0].tower:
+            form = layout.tower.tower.format
+            reader = ImageReader(form, most_images(layout), options.allowed_media_domains, vocabulary.rows)
+            feed = ImageFeed(runners[0].tower, form, layout.token_buckets[-1], held_image_tokens(layout))
+        if description.adapters:
+            adapters = AdapterQueue(description.adapters, runners[0].reload_adapters)
+        self._intake = Intake(
+            vocabulary, self.max_model_len, defaults, options.seed, images=reader, why_no_images=why_no_tower(layout)
+        )
         speculator, cluster = _speculator(options, runners[1:]), runners[0].cluster
         files = open_prompt_files(runners, options.prompt_cache_disk) if options.prompt_cache_disk else None
         step_loop = StepLoop(
-            runners[0], prefix_caching=options.enable_prefix_caching, speculator=speculator, prompt_files=files
+            runners[0],
+            prefix_caching=options.enable_prefix_caching,
+            speculator=speculator,
+            prompt_files=files,
+            images=feed,
+            adapters=adapters,
         )
         self._engine = Engine(step_loop, timeout_seconds, cluster.lost if cluster else Future())
         weakref.finalize(self, self._engine.abandon)
 
-    def _prepare_batch(self, prompts: Prompts, params: Params) -> list[Request]:
+    def _prepare_one(self, prompt: Prompt, params: SamplingParams | None, lora: LoRARequest | None) -> Request:
+        return self._intake.prepare(prompt, params, find_adapter(self.plan.description, lora, self._download_dir))
+
+    def _prepare_batch(self, prompts: Prompts, params: Params, loras: LoRAs = None) -> list[Request]:
         """If one prompt is refused, none is run."""
         self.pooling.require_generation()
         listed: list[Any] = (
@@ -134,20 +170,25 @@ class BaseLLM:
         each_params = params if isinstance(params, Sequence) else [params] * len(listed)
         if len(each_params) != len(listed):
             raise RequestError(f"There are {len(listed)} prompts and {len(each_params)} SamplingParams.")
-        requests = []
-        for index, (prompt, own_params) in enumerate(zip(listed, each_params, strict=True)):
+        each_lora = loras if isinstance(loras, list | tuple) else [loras] * len(listed)
+        if len(each_lora) != len(listed):
+            raise RequestError(f"There are {len(listed)} prompts and {len(each_lora)} entries of lora_request.")
+        requests, adapters = [], {}
+        for index, (prompt, own_params, lora) in enumerate(zip(listed, each_params, each_lora, strict=True)):
             try:
-                requests.append(self._intake.prepare(prompt, own_params))
+                if (key := repr(lora)) not in adapters:
+                    adapters[key] = find_adapter(self.plan.description, lora, self._download_dir)
+                requests.append(self._intake.prepare(prompt, own_params, adapters[key]))
             except RequestError as error:
                 if len(listed) > 1:
                     error.args = (f"Prompt {index}: {error}",)
                 raise
         return requests
 
-    def _prepare_chats(self, messages: Any, params: Params, **template_options: Any) -> list[Request]:
+    def _prepare_chats(self, messages: Any, params: Params, loras: LoRAs, **template_options: Any) -> list[Request]:
         is_batch = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
         conversations = [conversation_of(each, **template_options) for each in (messages if is_batch else [messages])]
-        return self._prepare_batch(map(self._intake.prompts.encode, conversations), params)
+        return self._prepare_batch(map(self._intake.prompts.encode, conversations), params, loras)
 
     def _start(
         self, requests: Sequence[Request], kind: type[AnyStream], *, whole: bool = False, caller: object = None
@@ -184,10 +225,10 @@ class LLM(BaseLLM):
     """A loaded model. Calls from several threads share its batches."""
 
     def generate(
-        self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = False
+        self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = False, lora_request: LoRAs = None
     ) -> list[RequestOutput]:
-        """One output per prompt, in order. `sampling_params` is one for all, or a list with one for each."""
-        return self._results(self._prepare_batch(prompts, sampling_params), use_tqdm)
+        """One output per prompt, in order. Settings and adapters are one for all, or a list with one for each."""
+        return self._results(self._prepare_batch(prompts, sampling_params, lora_request), use_tqdm)
 
     def chat(
         self,
@@ -195,22 +236,32 @@ class LLM(BaseLLM):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = False,
+        lora_request: LoRAs = None,
         **template_options: Any,
     ) -> list[RequestOutput]:
         """As `generate`, for one conversation or a list of them.
 
         The keywords are `tools`, `chat_template_kwargs`, `add_generation_prompt` and `continue_final_message`.
         """
-        return self._results(self._prepare_chats(messages, sampling_params, **template_options), use_tqdm)
+        return self._results(self._prepare_chats(messages, sampling_params, lora_request, **template_options), use_tqdm)
 
-    def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Iterator[CompletionOutput]:
+    def stream(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, lora_request: LoRARequest | None = None
+    ) -> Iterator[CompletionOutput]:
         """The completion in pieces. Leaving the loop early stops the request."""
-        return _pieces(self.submit(prompt, sampling_params))
+        return _pieces(self.submit(prompt, sampling_params, lora_request=lora_request))
 
-    def submit(self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, caller: object = None) -> Stream:
+    def submit(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        caller: object = None,
+        lora_request: LoRARequest | None = None,
+    ) -> Stream:
         """Checks and queues one request, and returns at once. Those of one `caller` get one share of the batch."""
         self.pooling.require_generation()
-        return self._start([self._intake.prepare(prompt, sampling_params)], Stream, caller=caller)[0]
+        return self._start([self._prepare_one(prompt, sampling_params, lora_request)], Stream, caller=caller)[0]
 
     def embed(
         self, prompts: Prompts, pooling_params: PoolingParams | None = None, *, use_tqdm: bool = False, **settings: Any

@@ -17,6 +17,9 @@ from jaxinfer.engine.streams import Mailbox
 from jaxinfer.engine.vocabulary import Vocabulary
 from jaxinfer.engine.watchers import StopSearch, Thought, ThoughtRules
 from jaxinfer.errors import EngineError, RequestError
+from jaxinfer.formats.peft import Adapter
+from jaxinfer.images.tiles import Tile
+from jaxinfer.quant.encoding import PAGE_TOKENS
 from jaxinfer.runtime.step import NO_TOKEN, Readout, TokenResult
 from jaxinfer.text.grammar import Grammar
 from jaxinfer.text.prompt import Prompt, PromptReader
@@ -47,6 +50,9 @@ class Request:
     """Requests with the same one have one share of the batch between them."""
     choices: list["Choice"] = field(default_factory=list)
     prompt_scores: list[TokenResult] = field(default_factory=list)
+    tiles: tuple[Tile, ...] = ()
+    adapter: Adapter | None = None
+    adapter_slot: int = 0
 
     def __post_init__(self) -> None:
         self.reply = Reply(
@@ -65,6 +71,13 @@ class Request:
     def is_scoring_prompt(self) -> bool:
         wanted = self.params.prompt_logprobs is not None
         return wanted and len(self.prompt_scores) < len(self.prompt_token_ids) - 1
+
+    def page_marks(self) -> dict[int, bytes]:
+        marks = {0: self.adapter.identity} if self.adapter else {}
+        for tile in self.tiles:
+            page, offset = divmod(tile.start, PAGE_TOKENS)
+            marks[page] = marks.get(page, b"") + bytes([offset]) + tile.digest
+        return marks
 
     def new_choices(self, cache_salt: bytes) -> list["Choice"]:
         return [Choice(self, index, cache_salt) for index in range(self.params.n)]
@@ -90,15 +103,16 @@ class Intake:
     """Checks a prompt and its settings against the model, off the engine's thread. Any thread may use it."""
 
     def __init__(
-        self, vocabulary: Vocabulary, max_model_len: int, defaults: Mapping[str, Any], seed: int | None
+        self, vocabulary: Vocabulary, max_model_len: int, defaults: Mapping[str, Any], seed: int | None, **reading: Any
     ) -> None:
+        """The further keywords are for the `PromptReader`."""
         self.vocabulary = vocabulary
-        self.prompts = PromptReader(vocabulary.require_tokenizer, max_model_len)
+        self.prompts = PromptReader(vocabulary.require_tokenizer, max_model_len, **reading)
         self._max_model_len = max_model_len
         self._defaults = defaults
         self._seeds = random.Random(seed)
 
-    def prepare(self, prompt: Prompt, params: SamplingParams | None) -> Request:
+    def prepare(self, prompt: Prompt, params: SamplingParams | None, adapter: Adapter | None = None) -> Request:
         metrics, rows = RequestMetrics(time.monotonic()), self.vocabulary.rows
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"Sampling settings must be a jaxinfer.SamplingParams; got a {type(params).__name__}.")
@@ -106,6 +120,11 @@ class Intake:
         if self.vocabulary.stop_strings and not (params.stop or params.ignore_eos):
             params = replace(params, stop=self.vocabulary.stop_strings)
         prompt = self.prompts.prepare(prompt, needs_room=needs_room(params))
+        if prompt.tiles and adapter and adapter.changes_tower:
+            raise RequestError(
+                f"The adapter {adapter.name} also changes the vision tower, which jaxinfer does not adapt. "
+                "Send it text alone, or merge it into its base."
+            )
         self.vocabulary.check_ids(prompt.token_ids, "The prompt")
         self.vocabulary.check_ids(params.logit_bias or (), "logit_bias")
         self.vocabulary.check_ids(params.stop_token_ids or (), "stop_token_ids")
@@ -138,6 +157,8 @@ class Intake:
             metrics,
             thought,
             turn_ends,
+            tiles=prompt.tiles,
+            adapter=adapter,
         )
 
     def _thought_rules(self, turn: Turn | None, params: SamplingParams) -> ThoughtRules | None:
@@ -179,7 +200,7 @@ class Choice(TokenSequence):
 
     def __init__(self, request: Request, index: int, cache_salt: bytes) -> None:
         super().__init__(request.prompt_token_ids, len(request.prompt_token_ids) + request.max_tokens, cache_salt)
-        self.request, self.index = request, index
+        self.request, self.index, self.page_marks = request, index, request.page_marks()
         self.finish_reason: FinishReason | None = None
         self._scores_prompt = index == 0 and request.params.prompt_logprobs is not None
         self._scored_positions = 0

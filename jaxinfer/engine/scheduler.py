@@ -11,7 +11,7 @@ A sequence whose prefix is on disk is admitted like any other, and sits out step
 """
 
 from array import array
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, Generic, TypeVar
@@ -36,6 +36,8 @@ class TokenSequence:
         self.max_length = max_length
         self.cache_salt = cache_salt
         """Only sequences with the same salt share pages. Salted pages are not kept once their sequences end."""
+        self.page_marks: Mapping[int, bytes] = {}
+        """By page, what its key depends on beside its tokens: an adapter, or an image that starts there."""
         self.caller: Hashable = object()
         """The sequences of one caller have one share of the batch between them."""
         self.computed = 0
@@ -84,7 +86,7 @@ class TokenSequence:
         """For each full page of the first `tokens`, a collision-resistant hash of it and all before it."""
         keys = self._page_keys
         for start in range(len(keys) * PAGE_TOKENS, tokens - PAGE_TOKENS + 1, PAGE_TOKENS):
-            before = keys[-1] if keys else self.cache_salt
+            before = (keys[-1] if keys else self.cache_salt) + self.page_marks.get(len(keys), b"")
             keys.append(sha256(before + self.token_ids[start : start + PAGE_TOKENS].tobytes()).digest())
         return keys[: tokens // PAGE_TOKENS]
 
@@ -117,7 +119,9 @@ class Scheduler(Generic[S]):
         token_budget: int,
         pipeline_depth: int = 1,
         disk: DiskTier[S] | None = None,
+        reach: Callable[[S, int, int, int], int] | None = None,
     ) -> None:
+        """`reach(sequence, start, stop, latest)` moves a span's end: back, or on to the latest that the step allows."""
         self.pools, self.slot_pool = pools, slot_pool
         self._all_pools: list[PagePool | SlotPool] = [*pools, slot_pool] if slot_pool else list(pools)
         self.token_budget = token_budget
@@ -127,7 +131,9 @@ class Scheduler(Generic[S]):
         self.preemptions = 0
         self._max_running = min(max_num_seqs, token_budget)
         self._pipeline_depth = pipeline_depth
-        self._disk = disk
+        self._disk, self._reach = disk, reach
+        self._withheld = 0
+        """What pacing has taken off this step's budget."""
         self._short_of_pages = False
 
     def add(self, sequence: S) -> None:
@@ -142,7 +148,7 @@ class Scheduler(Generic[S]):
 
     def schedule(self, pace: Callable[[list[Span[S]]], int] | None = None) -> list[Span[S]]:
         """Decodes come first. `pace` may then lower the step's budget, so that prompts do not hold them up for long."""
-        self._short_of_pages = False
+        self._short_of_pages, self._withheld = False, 0
         for index, pool in enumerate(self.pools):
             for sequence in self.running if pool.window else ():
                 if pool.slide(sequence.page_tables[index], sequence.settled):
@@ -169,6 +175,7 @@ class Scheduler(Generic[S]):
         readers = [each for each in ready if each in self.running and each.length - each.computed > 1]
         if readers or self._may_start_beside(readers):
             budget = min(self.token_budget, pace(spans)) if pace else self.token_budget
+            self._withheld = self.token_budget - budget
             spans += self._read_prompts(readers, budget - spent)
         return spans
 
@@ -327,6 +334,8 @@ class Scheduler(Generic[S]):
         stop = min(sequence.length - sequence.is_held, start + most_tokens, start + budget - replayed)
         if slots and slots.stops:
             stop = min(stop, *slots.stops)
+        if self._reach:
+            stop = self._reach(sequence, start, stop, start + budget + self._withheld)
         if stop <= start or (stop > sequence.room and not self._preempt_for(sequence, stop)):
             return None
 

@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from jaxinfer.engine.adapters import AdapterQueue
 from jaxinfer.engine.costs import StepCosts
 from jaxinfer.engine.disk_tier import DiskTier
+from jaxinfer.engine.image_feed import ImageFeed
 from jaxinfer.engine.masks import MaskMaker
 from jaxinfer.engine.outputs import EngineStats
 from jaxinfer.engine.pools import PagePool
@@ -41,6 +43,8 @@ _MASK_WAIT_SHARE = 0.1
 _LEAST_MASK_WAIT_SECONDS = 0.002
 _IDLE_MASK_WAIT_SECONDS = 0.02
 _DISK_WAIT_SECONDS = 0.005
+# Between steps, the vision tower runs for as long as the last step took.
+_LEAST_TOWER_SECONDS = 0.02
 _OBJECTS_PER_STREAM = 32
 _MAX_FAILURES_IN_A_ROW = 3
 _OUT_OF_MEMORY = (
@@ -71,6 +75,8 @@ class StepLoop:
         prefix_caching: bool,
         speculator: Speculator | None = None,
         prompt_files: PromptFiles | None = None,
+        images: ImageFeed | None = None,
+        adapters: AdapterQueue | None = None,
     ) -> None:
         layout = runner.layout
         swap_sizes = zip(layout.model.pools, layout.swap_page_counts, strict=True)
@@ -89,9 +95,10 @@ class StepLoop:
         self._runs_ahead = runner.runs_ahead
         self._depth = 2 if runner.runs_ahead else layout.pipeline_parallel_size
         kind = Scheduler[Choice] if layout.model.pools else TextScheduler[Choice]
-        self._scheduler = kind(
-            pools, slot_pool, layout.max_num_seqs, layout.token_buckets[-1], layout.pipeline_parallel_size, self._disk
-        )
+        limits = layout.max_num_seqs, layout.token_buckets[-1], layout.pipeline_parallel_size
+        self._scheduler = kind(pools, slot_pool, *limits, self._disk, images.reach if images else None)
+        self._images, self._adapters = images, adapters
+        self._tower_seconds = _LEAST_TOWER_SECONDS
         self._runner, self._speculator, self._prefix_caching = runner, speculator, prefix_caching
         self._costs = StepCosts()
         self._masks = MaskMaker()
@@ -117,12 +124,8 @@ class StepLoop:
         self._requests[request.request_id] = request
         salt = b"" if self._prefix_caching else request.request_id.encode()
         request.choices = request.new_choices(salt)
-        for choice in request.choices:
-            choice.caller = request.caller
-            if choice.finish_reason:
-                self._urgent[request] = None
-            else:
-                self._scheduler.add(choice)
+        if self._adapters is None or self._adapters.admit(request):
+            self._schedule(request)
 
     def abort(self, request_id: str, error: JaxinferError | None = None) -> None:
         if request := self._requests.get(request_id):
@@ -140,6 +143,14 @@ class StepLoop:
             self._deliver(report)
         if self._masks.is_busy:
             self._resume(self._mask_wait_seconds, needs_one=False)
+        if self._adapters and self._adapters.can_advance and not self._flights:
+            for request, error in self._adapters.advance():
+                if error:
+                    self._fail(request, error)
+                else:
+                    self._schedule(request)
+        if self._images and (failed := self._images.work(self._scheduler.running, self._tower_seconds)):
+            self._fail(failed[0].request, failed[1])
         while self._may_submit() and self._submit():
             pass
         self._deliver(report)
@@ -162,6 +173,16 @@ class StepLoop:
         if self._speculator:
             self._speculator.close()
         self._runner.close()
+
+    def _schedule(self, request: Request) -> None:
+        for choice in request.choices:
+            choice.caller = request.caller
+            if choice.finish_reason:
+                self._urgent.setdefault(request)
+                continue
+            self._scheduler.add(choice)
+            if self._images:
+                self._images.add(choice)
 
     def _finish_writing(self, disk: DiskTier[Choice]) -> None:
         for request_id in self._requests:
@@ -188,6 +209,8 @@ class StepLoop:
                 self._scheduler.remove(choice)
 
     def _may_submit(self) -> bool:
+        if self._flights and self._adapters and self._adapters.can_advance:
+            return False
         return not self._flights or (len(self._flights) < self._depth and self._flights[-1].may_be_followed)
 
     def _paced_budget(self, decodes: list[Span[Choice]]) -> int:
@@ -226,7 +249,12 @@ class StepLoop:
         counts, row, waiting = [], 0, 0
         for span in spans:
             choice = span.sequence
-            chunks.append(chunk := scheduler.chunk_for(span))
+            chunk, request = scheduler.chunk_for(span), choice.request
+            if request.adapter_slot:
+                chunk = chunk._replace(adapter_slot=request.adapter_slot)
+            if request.tiles and self._images:
+                chunk = self._images.completed(choice, chunk)
+            chunks.append(chunk)
             try:
                 own = choice.readouts(span, row)
             except Exception as error:
@@ -257,6 +285,7 @@ class StepLoop:
         self._last_finish_time, self._failures_in_a_row = now, 0
         self._submit_blocks = flight.submit_seconds > _BLOCKING_SHARE * seconds
         self._mask_wait_seconds = max(_LEAST_MASK_WAIT_SECONDS, _MASK_WAIT_SHARE * seconds)
+        self._tower_seconds = max(_LEAST_TOWER_SECONDS, seconds)
         self._totals["steps_total"] += 1
         self._totals["dispatch_seconds_total"] += flight.submit_seconds
         self._totals["wait_seconds_total"] += now - started
@@ -306,6 +335,8 @@ class StepLoop:
         for request in ended:
             del self._requests[request.request_id]
             request.choices = []
+            if self._adapters:
+                self._adapters.release(request)
         report(self._stats(), [request.request_id for request in ended])
         for request, news in all_news.items():
             try:

@@ -10,13 +10,13 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxinfer.formats.changes import Stamp
-from jaxinfer.formats.files import ModelFile
+from jaxinfer.formats.files import Folder, ModelFile
 from jaxinfer.quant.encoding import Encoding
 from jaxinfer.quant.slicing import join_untiled, untile_outputs
 from jaxinfer.quant.tensor import QuantizedTensor
 from jaxinfer.text.tokenizer import Tokenizer
 
-Role = Literal["ordinary", "embedding", "head", "router", "gate", "key_value", "scale", "bias", "table"]
+Role = Literal["ordinary", "embedding", "head", "router", "gate", "key_value", "scale", "bias", "table", "adapter"]
 """What a model uses a tensor for, which decides how it is quantized. A `scale` or a `bias` loads as plain numbers."""
 
 
@@ -91,6 +91,10 @@ class Checkpoint:
     notes: tuple[str, ...] = field(default=())
     gguf_type: str | None = None
     """Such as `Q4_K_M`, for a GGUF that says so."""
+    towers: "tuple[Callable[[], Checkpoint], ...]" = ()
+    """Each opens a vision tower that may be this model's. The likeliest is first."""
+    adapter_folder: Folder | None = None
+    """Set if the user named an adapter, of which this is the base."""
 
     @property
     def stamps(self) -> dict[str, Stamp | None]:

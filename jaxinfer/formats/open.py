@@ -4,32 +4,35 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from jaxinfer.errors import CheckpointError, NoTokenizerError, UsageError
 from jaxinfer.formats.checkpoint import Checkpoint
 from jaxinfer.formats.configs import CONFIG_FILE
 from jaxinfer.formats.converted import is_converted, open_converted
-from jaxinfer.formats.files import ModelFile
+from jaxinfer.formats.files import Folder, ModelFile
 from jaxinfer.formats.gguf import open_gguf, read_gguf_tokenizer
 from jaxinfer.formats.gguf.dialect import GgufDialect
 from jaxinfer.formats.locate import Location, open_located
+from jaxinfer.formats.peft import ADAPTER_CONFIG, base_of
 from jaxinfer.formats.safetensors.names import SafetensorsNames
 from jaxinfer.formats.safetensors.reader import open_safetensors
 from jaxinfer.formats.safetensors.shards import PICKLE_SUFFIXES, explain_pickles, has_safetensors
 from jaxinfer.formats.sentence_transformers import may_lack_settings
 from jaxinfer.formats.stand_in_tokenizer import stand_in_tokenizer
 from jaxinfer.formats.tokenizer_files import load_folder_tokenizer, tokenizer_files
+from jaxinfer.formats.towers import mmproj_files, open_mmproj
 from jaxinfer.options import STORED_QUANTIZATIONS, EngineOptions
 from jaxinfer.text.files import read_chat_template
 from jaxinfer.text.tokenizer import Tokenizer
 
 GGUF_MAGIC = b"GGUF"
-ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_NOTE = (
     f"The LoRA adapter beside the weights ({ADAPTER_CONFIG}) is not applied, so this is the base model. "
-    "--lora-modules is not available yet: merge the adapter with PEFT's merge_and_unload, and name the result."
+    "--lora-modules NAME=FOLDER applies it to the requests that ask for it."
 )
 _MOST_LISTED = 10
+_MOST_TOWERS = 16
 
 
 def open_files(
@@ -37,15 +40,22 @@ def open_files(
     options: EngineOptions,
     names: Mapping[str, SafetensorsNames],
     dialects: Mapping[str, GgufDialect],
+    is_base: bool = False,
 ) -> Checkpoint:
-    """`names` are by `model_type`, and `dialects` by `general.architecture`."""
+    """`names` are by `model_type`, and `dialects` by `general.architecture`. An adapter opens as its base."""
 
     def is_complete(location: Location, checkpoint: Checkpoint) -> bool:
+        if checkpoint.adapter_folder:
+            return True
         has_tokenizer = bool(options.tokenizer or _has_tokenizer(location))
         return has_tokenizer and not checkpoint.missing_weights and not may_lack_settings(checkpoint.config)
 
     def read(location: Location) -> Checkpoint:
+        if _is_adapter(location):
+            return read_base(location.folder)
         checkpoint = _read_checkpoint(location, options.quantization, names, dialects)
+        if options.mmproj:
+            checkpoint = replace(checkpoint, towers=(partial(open_mmproj, _named_mmproj(location, options.mmproj)),))
         load = checkpoint.load_tokenizer
         if options.tokenizer:
             revision = options.revision if options.tokenizer == os.fspath(model) else None
@@ -54,12 +64,27 @@ def open_files(
             load = partial(stand_in_tokenizer, checkpoint.config)
         if options.chat_template:
             load = partial(_with_templates, load, read_chat_template(options.chat_template))
-        notes = (ADAPTER_NOTE,) if ADAPTER_CONFIG in location.folder.files else ()
+        notes = (ADAPTER_NOTE,) if ADAPTER_CONFIG in location.folder.files and not options.wants_lora else ()
         checkpoint = replace(checkpoint, load_tokenizer=load, notes=checkpoint.notes + notes)
         if location.ollama_model:
             is_given = bool(options.tokenizer or options.chat_template)
             return location.ollama_model.completed(checkpoint, is_template_given=is_given)
         return checkpoint
+
+    def read_base(adapter: Folder) -> Checkpoint:
+        """A tokenizer that was saved with the adapter may have the chat template that it was trained with."""
+        base = base_of(adapter)
+        if is_base:
+            raise CheckpointError(f"{adapter.name} is itself an adapter.")
+        tokenizer = options.tokenizer or (adapter.name if tokenizer_files(adapter) else None)
+        try:
+            checkpoint = open_files(base, replace(options, revision=None, tokenizer=tokenizer), names, dialects, True)
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{adapter.name} is an adapter for {base!r:.200}, which cannot be opened: {error}\n"
+                f"To use another copy of the base, name that as the model, with --lora-modules NAME={adapter.name}."
+            ) from None
+        return replace(checkpoint, name=adapter.name, adapter_folder=adapter)
 
     return open_located(os.fspath(model), options.revision, options.download_dir, read, is_complete)
 
@@ -77,7 +102,8 @@ def _read_checkpoint(
     folder, chosen = location.folder, location.chosen
     if files := _gguf_files(location, preferred=claimed == "gguf"):
         checkpoint = open_gguf(files, dialects, name=folder.name, chosen=chosen, tag=location.tag)
-        return _checked(checkpoint, claimed, "gguf")
+        towers = tuple(partial(open_mmproj, file) for file in mmproj_files(files)[:_MOST_TOWERS])
+        return _checked(replace(checkpoint, towers=towers), claimed, "gguf")
     if is_converted(folder.path):
         checkpoint = open_converted(folder.path)
     elif chosen and chosen.lower().endswith(PICKLE_SUFFIXES):
@@ -91,6 +117,20 @@ def _read_checkpoint(
     else:
         raise CheckpointError(_explain_no_model(location))
     return _checked(checkpoint, claimed, checkpoint.quantization)
+
+
+def _is_adapter(location: Location) -> bool:
+    """Some trainers save the base's config.json beside an adapter, without its weights."""
+    folder = location.folder
+    return ADAPTER_CONFIG in folder.files and not (has_safetensors(folder) or _gguf_files(location))
+
+
+def _named_mmproj(location: Location, name: str) -> ModelFile:
+    if os.path.isfile(name):
+        return ModelFile.at(os.path.basename(name), Path(name))
+    if name not in location.folder.files:
+        raise CheckpointError(f"--mmproj names {name}, which is neither a file nor in {location.folder.name}.")
+    return location.folder.files[name]
 
 
 def _read_tokenizer(location: Location) -> Tokenizer:
@@ -147,8 +187,6 @@ def _with_templates(load: Callable[[], Tokenizer], templates: dict[str, str]) ->
 
 def _explain_no_model(location: Location) -> str:
     folder = location.folder
-    if ADAPTER_CONFIG in folder.files:
-        return f"{folder.name} is an adapter, not a whole model. Merge it into its base model, and name the result."
     if inner := folder.matching(lambda name: name.endswith("/" + CONFIG_FILE)):
         return f"{folder.name} holds no model itself. Did you mean {inner[0].path.parent}?"
     if location.chosen or has_safetensors(folder):

@@ -126,7 +126,7 @@ def _is_quantizable(shape: tuple[int, ...], role: Role) -> bool:
 
     A table is never loaded, so quantizing it would save nothing.
     """
-    return len(shape) == 2 and role not in ("router", "gate", "scale", "bias", "table")
+    return len(shape) == 2 and role not in ("router", "gate", "scale", "bias", "table", "adapter")
 
 
 def _is_sensitive(tensor: StoredTensor) -> bool:

@@ -9,6 +9,7 @@ from jaxinfer.formats.safetensors.names import SafetensorsNames
 from jaxinfer.models.config import ConfigFields, ModelConfig
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.models.synonyms import with_synonyms
+from jaxinfer.models.vision.tower import TowerFamily
 
 FEATURE_FIELDS = (
     "alibi",
@@ -43,6 +44,8 @@ class Architecture:
     gguf: GgufDialect | None = None
     mtp: Callable[[ModelConfig], Decoder] | None = None
     """Builds the head for guessing that its checkpoints may hold, whose canonical names start with `mtp.`."""
+    towers: tuple[TowerFamily, ...] = ()
+    """The vision towers that it can have. Safetensors hold the first, and an mmproj says which it is."""
     optional_tensors: tuple[str, ...] = ()
     """Prefixes of the canonical names that a checkpoint may hold even when the model is built without them."""
     overflows_float16: bool = False

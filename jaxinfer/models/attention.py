@@ -57,6 +57,7 @@ class Attention(Block):
         soft_cap: float | None = None,
         sinks: Vector | None = None,
         query_scale: Callable[[Array], Array] | None = None,
+        sees_whole_images: bool = False,
     ) -> None:
         hidden, heads = Axis("hidden", config.hidden_size), heads or heads_of(config)
         queries = heads.queries(2 * heads.size if gated else heads.size)
@@ -71,6 +72,7 @@ class Attention(Block):
         self.state = reads.state if reads else PagedState(scope, heads.keys(), window)
         self.ropes, self.heads, self.scale = (rope,) if rope else (), heads, scale or heads.size**-0.5
         self.gated, self.soft_cap, self.sinks = gated, soft_cap, parameter(sinks)
+        self.sees_whole_images = sees_whole_images
         self.query_scale = query_scale
         """From positions, a factor for each token's queries. It is a frozen dataclass, so that layers stay equal."""
 
@@ -96,7 +98,10 @@ class Attention(Block):
         paging, window = batch.paging(self.state), self.state.window
         if (sinks := self.sinks.get_value()) is not None:
             sinks = jnp.broadcast_to(sinks, queries.shape[:2])
-        return self.ops.attend(queries, new, state, paging, self.scale, window, soft_cap=self.soft_cap, sinks=sinks)
+        horizons = batch.horizons if self.sees_whole_images and batch.format.has_horizons else None
+        return self.ops.attend(
+            queries, new, state, paging, self.scale, window, soft_cap=self.soft_cap, sinks=sinks, horizons=horizons
+        )
 
     def heads_held(self, devices: int) -> tuple[int, int]:
         """The query heads and the key heads of one device."""

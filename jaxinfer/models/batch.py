@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.models.chunk import Chunk
+from jaxinfer.models.chunk import Chunk, ImageRows
 from jaxinfer.models.rope import Rope
 from jaxinfer.models.state import PagedState, Pool
 from jaxinfer.models.tables import RowFormat, Table
@@ -48,6 +48,9 @@ class Batch:
     slots: Int[Array, " sequences"]
     settled_ends: Int[Array, " sequences"]
     """`Runs` defines these three, which hold for every `SequenceState`."""
+    adapter_slots: Int[Array, " tokens"]
+    horizons: Int[Array, " tokens"]
+    """These two are empty unless the format has them."""
     input_bits: Int[Array, "tokens input_width"]
     pages: tuple[_Pages, ...]
     table_words: tuple[Array, ...]
@@ -124,6 +127,8 @@ class BatchFormat:
     """How many pages or slots each pool has."""
     tables: tuple[RowFormat, ...] = ()
     """`pack` leaves their rows empty."""
+    has_adapters: bool = False
+    has_horizons: bool = False
 
     @property
     def paged_pools(self) -> list[Pool]:
@@ -136,7 +141,9 @@ class BatchFormat:
         """It works by columns, since a numpy call per sequence would cost more than a GPU's step."""
         packed = np.zeros(self.length(tokens), np.int32)
         batch: Any = self.unpack(packed, tokens)
-        token_ids, first_positions, entries, unsettled, inputs, _ = zip(*chunks, strict=True)
+        token_ids, first_positions, entries, unsettled, inputs, _, adapter_slots, shifts, images = zip(
+            *chunks, strict=True
+        )
         counts, starts, used = np.array(list(map(len, token_ids))), np.array(first_positions), len(chunks)
         ends, owners = counts.cumsum(), np.arange(used).repeat(counts)
         live = len(owners)
@@ -146,6 +153,10 @@ class BatchFormat:
         batch.positions[:live] = positions = np.arange(live) + (lengths - ends)[owners]
         batch.settled_ends[:used] = ends - unsettled
         batch.sources[:] = batch.slots[:] = PADDING
+        if self.has_adapters:
+            batch.adapter_slots[:live] = np.array(adapter_slots)[owners]
+        if self.has_horizons:
+            batch.horizons[:live] = positions
         for end, rows in zip(ends, inputs, strict=True) if self.input_width else ():
             if rows is not None:
                 batch.inputs[end - len(rows) : end] = rows
@@ -163,15 +174,27 @@ class BatchFormat:
                 is_ready = isinstance(own, array) and len(own) == count
                 flat[start : start + count] = own if is_ready else array("i", own[:count])
             places[:live], places[live:] = table[owners, page_numbers] * PAGE_TOKENS + offsets, PADDING
+        turns = (
+            batch.positions + np.pad(np.array(shifts)[owners], (0, tokens - live)) if any(shifts) else batch.positions
+        )
         for rope, table in zip(self.ropes, batch.rope_tables, strict=True):
-            table[:] = rope.rotations(batch.positions).view(np.int32)
+            table[:] = rope.rotations(turns).view(np.int32)
+        for end, count, own in zip(ends, counts, images, strict=True) if any(images) else ():
+            if own is not None:
+                self._pack_images(batch, slice(end - count, end), own)
         return packed
+
+    def _pack_images(self, batch: Any, rows: slice, images: ImageRows) -> None:
+        if self.has_horizons:
+            batch.horizons[rows] = images.horizons
+        for rope, table in zip(self.ropes, batch.rope_tables, strict=True):
+            table[:, rows] = rope.rotations(images.places).view(np.int32)
 
     def unpack(self, packed: Any, tokens: int) -> Batch:
         """The parts of a numpy array are views of it."""
         end = 0
         arrays = (packed[end : (end := end + math.prod(shape))].reshape(shape) for shape in self._shapes(tokens))
-        plain = [next(arrays) for _ in range(8)]
+        plain = [next(arrays) for _ in range(10)]
         pages = tuple(_Pages(next(arrays), next(arrays)) for _ in self.paged_pools)
         words = tuple(next(arrays) for _ in self.tables)
         return Batch(*plain, pages, words, tuple(arrays), self)  # type: ignore[call-arg]
@@ -183,6 +206,8 @@ class BatchFormat:
             (tokens,),
             (sequences + 1,),
             *[(sequences,)] * 4,
+            (tokens * self.has_adapters,),
+            (tokens * self.has_horizons,),
             (tokens, self.input_width),
         ]
         shapes += [(tokens,), (sequences, pages)] * len(self.paged_pools)

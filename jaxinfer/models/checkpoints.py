@@ -14,10 +14,11 @@ from jaxinfer.models.architectures import ARCHITECTURES
 from jaxinfer.models.blocks import HEAD
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Decoder
-from jaxinfer.models.description import ModelDescription, weights_of
+from jaxinfer.models.description import ModelDescription
 from jaxinfer.models.gguf_estimates import as_ggufs
 from jaxinfer.models.mtp import with_final_states
 from jaxinfer.models.pooling import SCORE, read_pooling, with_pooling_head, with_pooling_option
+from jaxinfer.models.stored_weights import check_shapes, weights_of
 from jaxinfer.models.weights import Matrix, Weight
 from jaxinfer.options import GGUF_TYPES, EngineOptions
 
@@ -120,14 +121,7 @@ def _build(architecture: Architecture, config: ModelConfig, checkpoint: Checkpoi
 
 def _check_tensors(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]], optional: tuple[str, ...]) -> None:
     remedy = "The config and the weights may come from different models: download both again."
-    for name, shape in shapes.items():
-        if (tensor := checkpoint.tensors.get(name)) is None:
-            raise CheckpointError(f"{checkpoint.name} lacks the tensor {name}, which its config calls for. {remedy}")
-        if tensor.shape != shape:
-            raise CheckpointError(
-                f"{name} in {tensor.file} has the shape {list(tensor.shape)}, and the config calls for {list(shape)}. "
-                + remedy
-            )
+    check_shapes(checkpoint, shapes, remedy)
     # AutoGPTQ and early AutoRound write a bias of zeros for every layer that has none.
     has_fillers = checkpoint.quantization in ("gptq", "auto-round")
     for name, tensor in checkpoint.tensors.items():

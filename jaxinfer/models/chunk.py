@@ -6,6 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
+class ImageRows(NamedTuple):
+    """What differs in a chunk that has tokens of images."""
+
+    vectors: Sequence[tuple[int, np.ndarray]]
+    """They replace the embeddings, each run from that token of the chunk on."""
+    places: np.ndarray
+    """`[3, tokens]`: RoPE's positions in time, by row and by column."""
+    horizons: np.ndarray
+    """The last position that each token sees, in the layers that see an image whole."""
+
+
 class Chunk(NamedTuple):
     token_ids: Sequence[int]
     """The last may be a `pending_token`."""
@@ -21,6 +32,10 @@ class Chunk(NamedTuple):
     """A row for each token, if the model takes more than ids."""
     known_ids: Sequence[int] = ()
     """The sequence's tokens from position 0 on, for tables that look back or read ahead. It may grow later."""
+    adapter_slot: int = 0
+    rope_shift: int = 0
+    """What earlier images add to its positions for RoPE."""
+    images: ImageRows | None = None
 
 
 def pending_token(readout: Any) -> Any:

@@ -18,6 +18,7 @@ from jaxinfer.models.batch import BatchFormat
 from jaxinfer.models.block import Block, call_shared
 from jaxinfer.models.blocks import Embedding, Head
 from jaxinfer.models.chunk import Chunk
+from jaxinfer.models.layers import choose_adapters
 from jaxinfer.models.state import State
 from jaxinfer.models.tables import TableReader
 from jaxinfer.quant.encoding import PAGE_TOKENS, FloatType, ceil_div
@@ -48,6 +49,7 @@ class Decoder(nnx.Module):
         self.tables = tuple(dict.fromkeys(table for block in self.blocks for table in block.tables))
         self.table_readers: tuple[TableReader, ...] = ()
         """One for each of `tables`, in a model that is loaded to be called."""
+        self.has_adapters = False
         self.input_width = max(block.input_width for block in self.blocks)
 
     @property
@@ -73,7 +75,9 @@ class Decoder(nnx.Module):
             for index in range(count)
         ]
         tables = tuple(reader.format for reader in self.table_readers)
-        form = BatchFormat(self.pools, self.ropes, count, length, self.dtype, tables=tables)
+        form = BatchFormat(
+            self.pools, self.ropes, count, length, self.dtype, tables=tables, has_adapters=self.has_adapters
+        )
         batch = form.unpack(form.pack(chunks, ids.size), ids.size)
         words = tuple(
             jax.pure_callback(reader.read_sequences, like, ids.reshape(count, length), vmap_method="sequential")
@@ -115,6 +119,9 @@ class Decoder(nnx.Module):
 def run_block(block: Block, hidden: Any, states: Any, numbers: Sequence[int], batch: Any) -> Any:
     """Gives the block the entries of `states` that it declared, and puts back what it returns."""
     declared: Any = jax.tree.structure(block.state)
+    if batch.format.has_adapters:
+        block = jax.tree.map(lambda weight: weight, block)
+        choose_adapters(block, batch.adapter_slots)
     hidden, state = call_shared(block, hidden, declared.unflatten(states[number] for number in numbers), batch)
     for number, written in zip(numbers, declared.flatten_up_to(state), strict=True):
         states[number] = written

@@ -6,24 +6,20 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax
-import numpy as np
-from flax import nnx
-
-from jaxinfer.formats.checkpoint import Checkpoint
+from jaxinfer.models.adapters import AdapterSlots
 from jaxinfer.models.block import Block, PartKind
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.models.detached_experts import experts_of
 from jaxinfer.models.pooling import Pooling, read_pooling
-from jaxinfer.models.sharding import SHARDED_AXES, MatrixShards, Sharded, divide, shard_matrix
+from jaxinfer.models.sharding import MatrixShards
 from jaxinfer.models.state import Pool, State
+from jaxinfer.models.stored_weights import StoredWeights, weights_of
 from jaxinfer.models.tables import RowFormat, Table, TableReader
+from jaxinfer.models.vision.description import TowerDescription
 from jaxinfer.models.weights import Matrix, Weight
-from jaxinfer.ops.sharded import sharded_dimension
 from jaxinfer.ops.workspace import Need, Scratch
-from jaxinfer.quant.encoding import ArraySpec, Encoding, round_up
-from jaxinfer.quant.tensor import QuantizedTensor
+from jaxinfer.quant.encoding import Encoding, round_up
 
 SECTOR_BYTES = 4096
 
@@ -72,8 +68,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class ModelDescription:
-    checkpoint: Checkpoint
+class ModelDescription(StoredWeights):
     config: ModelConfig
     decoder: Decoder
     """Abstract: its weights are placeholders."""
@@ -81,6 +76,11 @@ class ModelDescription:
     mtp_builder: Callable[[ModelConfig], Decoder] | None = None
     """Set if the checkpoint's own head for guessing is to be loaded."""
     holds_mtp: bool = False
+    adapters: AdapterSlots | None = None
+    tower: TowerDescription | None = None
+    """Whether it is loaded is up to the plan."""
+    why_no_tower: str | None = None
+    """Set if the checkpoint has one that is not to be used."""
     _parts: dict[int, tuple[Part, ...]] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -141,21 +141,8 @@ class ModelDescription:
         """A new abstract decoder, whose RoPE suits this context."""
         return self.builder(replace(self.config, context_tokens=context_tokens))
 
-    def shards(self, weight: Matrix, devices: int) -> MatrixShards:
-        return shard_matrix(weight, self.checkpoint.tensors[weight.sources[0]], devices)
-
-    def arrays(self, weight: Weight, devices: int) -> Any:
-        """What a placeholder becomes once it is loaded, with a `Sharded` for each array."""
-        if not isinstance(weight, Matrix):
-            spec = ArraySpec(
-                (*weight.stack, divide(weight.axis, devices).width * weight.per_entry), np.dtype(np.float32)
-            )
-            return Sharded(spec, len(weight.stack) if weight.axis.name in SHARDED_AXES else None)
-        shards = self.shards(weight, devices)
-        arrays = {
-            name: Sharded(spec, sharded_dimension(name, shards.split)) for name, spec in shards.array_specs.items()
-        }
-        return QuantizedTensor(arrays, shards.encoding, shards.outputs.width, shards.inputs.width)
+    def weight_bytes(self, devices: int) -> int:
+        return sum(part.unshared_bytes for part in self.parts(devices))
 
     def parts(self, devices: int) -> tuple[Part, ...]:
         if devices not in self._parts:
@@ -170,12 +157,7 @@ class ModelDescription:
 
     def _part(self, index: int, module: Any, next_uses: Mapping[Weight, int | None], devices: int) -> Part:
         matrices = {weight: self.shards(weight, devices) for weight in next_uses if isinstance(weight, Matrix)}
-        sizes = {
-            weight: matrices[weight].array_bytes
-            if isinstance(weight, Matrix)
-            else (self.arrays(weight, devices).piece.nbytes,)
-            for weight in next_uses
-        }
+        sizes = {weight: self.array_bytes(weight, devices) for weight in next_uses}
 
         def active_bytes(weight: Weight) -> int:
             if not isinstance(weight, Matrix):
@@ -218,7 +200,3 @@ class ModelDescription:
 def _decoding(table: Table) -> Need:
     """A table's rows in float32, as they are decoded and as the block gets them."""
     return Scratch(2 * 4 * table.rows_per_token * table.width)
-
-
-def weights_of(module: nnx.Module) -> list[Weight]:
-    return jax.tree.leaves(module)

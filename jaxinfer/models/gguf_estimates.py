@@ -12,7 +12,8 @@ from jaxinfer.formats.gguf.mixes import FileMatrix, Traits, choose_types
 from jaxinfer.formats.gguf.parts import with_tag_in_name
 from jaxinfer.formats.transforms import unreadable_tensor
 from jaxinfer.models.architectures import ARCHITECTURES
-from jaxinfer.models.description import ModelDescription, weights_of
+from jaxinfer.models.description import ModelDescription
+from jaxinfer.models.stored_weights import weights_of
 from jaxinfer.models.tables import Table
 from jaxinfer.models.weights import Matrix, Vector
 from jaxinfer.quant.encoding import Encoding
@@ -35,7 +36,7 @@ def as_ggufs(model: ModelDescription, file_types: Iterable[str]) -> Iterator[tup
     """
     architecture = ARCHITECTURES[model.config.model_type]
     mtp_weights = weights_of(architecture.mtp(model.config)) if architecture.mtp and model.holds_mtp else []
-    weights = weights_of(model.decoder) + mtp_weights
+    weights = [weight for weight in weights_of(model.decoder) + mtp_weights if weight.role != "adapter"]
     vectors = {weight.source: weight for weight in weights if isinstance(weight, Vector)}
     stacks = {weight.sources[0]: weight for weight in weights if isinstance(weight, Matrix)}
     in_file = _file_matrices(model, stacks, architecture.gguf.names if architecture.gguf else NAMES)
@@ -51,6 +52,8 @@ def as_ggufs(model: ModelDescription, file_types: Iterable[str]) -> Iterator[tup
     )
     header_bytes = _HEADER_BYTES_PER_TOKEN * model.config.vocab_size
     header_bytes += _HEADER_BYTES_PER_TENSOR * (len(vectors) + len(stacks))
+
+    adapters = {name: tensor for name, tensor in model.checkpoint.tensors.items() if tensor.role == "adapter"}
 
     for file_type in file_types:
         types = choose_types(file_type, list({*in_file.values(), *tables.values()}), traits)
@@ -78,7 +81,7 @@ def as_ggufs(model: ModelDescription, file_types: Iterable[str]) -> Iterator[tup
             groups.append((names, unreadable_tensor(shape, kind.encoding, size, role, missing)))
         estimate = replace(
             model.checkpoint,
-            tensors={name: tensor for names, tensor in groups for name in names},
+            tensors={name: tensor for names, tensor in groups for name in names} | adapters,
             quantization=file_type,
             gguf_type=file_type,
             missing_weights=missing,

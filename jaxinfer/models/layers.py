@@ -1,14 +1,16 @@
 """The layers that hold weights: projections and norms."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxinfer.models.sharding import divide, split_of
 from jaxinfer.models.weights import Axis, Matrix, Vector, bias_of
@@ -36,8 +38,47 @@ def bind(module: nnx.Module, ops: Ops) -> None:
             inner.ops = ops
 
 
+class LowRank(UsesOps):
+    """What LoRA adapters add to projections of one input. `owners` has, by matrix, the adapter's slot for each rank."""
+
+    row_slots: Int[Array, " rows"]
+    """`choose_adapters` sets it for each step."""
+
+    def __init__(self, weights: Sequence[Matrix], owners: Mapping[str, tuple[int, ...]]) -> None:
+        starts = dict(zip(owners, accumulate(map(len, owners.values()), initial=0), strict=False))
+        self.owners = tuple(slot for own in owners.values() for slot in own)
+        ranks = Axis("whole", len(self.owners))
+        self.down = parameter(Matrix((f"{next(iter(owners))}.lora_A",), ranks, weights[0].inputs, role="adapter"))
+        self.is_input_divided = split_of(weights[0]) == "input"
+        ups, targets = [], []
+        for index, weight in enumerate(weights):
+            if own := owners.get(name := weight.sources[0]):
+                ups.append(replace(weight, sources=(f"{name}.lora_B",), inputs=Axis("whole", len(own)), role="adapter"))
+                targets.append((index, starts[name], starts[name] + len(own), split_of(ups[-1])))
+        self.ups, self.targets = parameter(tuple(ups)), tuple(targets)
+
+    def __call__(self, x: Float[Array, "rows inputs"], results: Sequence[Array], rows: Rows) -> list[Array]:
+        down, results = self.down.get_value(), list(results)
+        if self.is_input_divided:
+            ranks = self.ops.contract(x, down, rows)[:, : len(self.owners)]
+        else:
+            [ranks] = self.ops.expand(x, [down], None, x.dtype, rows)
+        ranks = jnp.where(self.row_slots[:, None] == np.array(self.owners, np.int32), ranks, 0)
+        for (index, start, stop, split), up in zip(self.targets, self.ups.get_value(), strict=True):
+            [update] = self.ops.expand(ranks[:, start:stop], [up], split, jnp.float32, rows)
+            results[index] = (results[index] + update).astype(results[index].dtype)
+        return results
+
+
+def choose_adapters(module: nnx.Module, row_slots: Int[Array, " rows"]) -> None:
+    for inner in [inner for _, inner in nnx.iter_modules(module) if isinstance(inner, LowRank)]:
+        inner.row_slots = nnx.data(row_slots)
+
+
 class Expand(UsesOps):
     """Projections of one input, out of the hidden state."""
+
+    low_rank: LowRank | None = None
 
     def __init__(self, weights: Sequence[Matrix], *, bias: bool = False) -> None:
         self.split = split_of(weights[0])
@@ -46,6 +87,8 @@ class Expand(UsesOps):
 
     def __call__(self, x: Float[Array, "rows hidden"], rows: Rows, out_dtype: DTypeLike | None = None) -> list[Array]:
         results = self.ops.expand(x, self.weights.get_value(), self.split, out_dtype or x.dtype, rows)
+        if self.low_rank is not None:
+            results = self.low_rank(x, results, rows)
         if biases := self.biases.get_value():
             if isinstance(rows, Routing):
                 experts = experts_of_rows(rows.rows_per_expert, jnp.arange(len(x)))
@@ -57,6 +100,8 @@ class Expand(UsesOps):
 class Contract(UsesOps):
     """A projection back into the hidden state."""
 
+    low_rank: LowRank | None = None
+
     def __init__(self, weight: Matrix, *, bias: bool = False) -> None:
         self.outputs = weight.outputs.size
         self.weight = parameter(weight)
@@ -64,6 +109,8 @@ class Contract(UsesOps):
 
     def __call__(self, x: Float[Array, "rows inputs"], rows: Rows) -> Float[Array, "tokens hidden"]:
         y = self.ops.contract(x, self.weight.get_value(), rows)[:, : self.outputs]
+        if self.low_rank is not None:
+            [y] = self.low_rank(x, [y], rows)
         bias = self.bias.get_value()
         if bias is not None and isinstance(rows, Routing):
             picks = experts_of_rows(rows.rows_per_expert, rows.rows)
@@ -112,6 +159,15 @@ class Norm(nnx.Module):
         wide = unit_rms(wide, self.epsilon)
         scale = self.scale.get_value().reshape(-1, x.shape[-1])  # One row, or one per head.
         return (wide * (scale + self.scale_offset if self.scale_offset else scale)).astype(x.dtype)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, scope: str, width: int, epsilon: float) -> None:
+        self.scaled = Norm(norm_scale(scope, width), epsilon, centered=True)
+        self.bias = parameter(Vector(f"{scope}.bias", Axis("whole", width), role="bias"))
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        return (self.scaled(x.astype(jnp.float32)) + self.bias.get_value()).astype(x.dtype)
 
 
 def norm_scale(scope: str, width: int) -> Vector:

@@ -19,22 +19,37 @@ class Rope:
     gain: float = 1.0
     interleaved: bool = False
     """Pairs are neighbours, not a value from each half."""
+    grid_pairs: tuple[int, int] = (0, 0)
+    """M-RoPE: how many pairs turn with an image's row, and with its column. Time, row and column take turns."""
 
     def rotations(self, positions: np.ndarray) -> np.ndarray:
-        """Cosines and sines, `[2, tokens, pairs]`. Left to XLA, they would be computed again for every head."""
-        angles = np.outer(positions.astype(np.float32), np.array(self.frequencies, np.float32))
+        """Cosines and sines, `[2, tokens, pairs]`. Left to XLA, they would be computed again for every head.
+
+        `positions` is `[tokens]`, or `[3, tokens]` for time, row and column.
+        """
+        by_pair = positions[:, None]
+        if positions.ndim == 2:
+            turn, axis = np.divmod(np.arange(len(self.frequencies)), 3)
+            by_pair = positions[np.where(turn < np.array((0, *self.grid_pairs))[axis], axis, 0)].T
+        angles = by_pair.astype(np.float32) * np.array(self.frequencies, np.float32)
         return np.stack([np.cos(angles), np.sin(angles)]) * np.float32(self.gain)
 
     def __call__(
         self, x: Float[Array, "tokens heads head_dim"], rotations: Float[Array, "2 tokens pairs"]
     ) -> Float[Array, "tokens heads head_dim"]:
-        pairs = len(self.frequencies)
-        cos, sin = rotations[:, :, None]
-        turning = x[..., : 2 * pairs].astype(jnp.float32)
-        a, b = (turning[..., 0::2], turning[..., 1::2]) if self.interleaved else jnp.split(turning, 2, axis=-1)
-        # Attention only takes dot products of queries and keys, so interleaved pairs need not go back to their places.
-        turned = [(a * cos - b * sin).astype(x.dtype), (b * cos + a * sin).astype(x.dtype)]
-        return jnp.concatenate([*turned, x[..., 2 * pairs :]], axis=-1)
+        return rotate(x, rotations, interleaved=self.interleaved)
+
+
+def rotate(
+    x: Float[Array, "tokens heads head_dim"], rotations: Float[Array, "2 tokens pairs"], *, interleaved: bool = False
+) -> Float[Array, "tokens heads head_dim"]:
+    pairs = rotations.shape[-1]
+    cos, sin = rotations[:, :, None]
+    turning = x[..., : 2 * pairs].astype(jnp.float32)
+    a, b = (turning[..., 0::2], turning[..., 1::2]) if interleaved else jnp.split(turning, 2, axis=-1)
+    # Attention only takes dot products of queries and keys, so interleaved pairs need not go back to their places.
+    turned = [(a * cos - b * sin).astype(x.dtype), (b * cos + a * sin).astype(x.dtype)]
+    return jnp.concatenate([*turned, x[..., 2 * pairs :]], axis=-1)
 
 
 @dataclass(frozen=True)

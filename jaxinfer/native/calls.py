@@ -12,7 +12,7 @@ from jaxinfer.quant.encoding import BLOCK_INPUTS, PAGE_TOKENS, TILE_OUTPUTS, Enc
 from jaxinfer.quant.kv import NIBBLE_RUN, KVPages, Scoring, Sparsity
 from jaxinfer.quant.tensor import QuantizedTensor
 
-RECORD_VERSION = 7
+RECORD_VERSION = 8
 MOST_RANK_BYTES = 16 * 2**20
 """Groups are chosen for as many rows at a time as this holds the scores of."""
 
@@ -88,6 +88,7 @@ def attention_call(
     scoring: Scoring,
     sinks: Any | None = None,
     relative_bias: Any | None = None,
+    horizons: Any | None = None,
 ) -> Call:
     tokens, heads, head_dim = queries.shape
     pool_pages, kv_heads = pages.arrays["keys"].shape[:2]
@@ -102,16 +103,19 @@ def attention_call(
     value_dim = pages.value_width or head_dim
     if value_dim > head_dim or any(array.shape[:2] != (tokens, heads) or array.dtype != np.float32 for array in terms):
         raise ValueError(f"Queries {queries.shape} do not fit values of {value_dim}, or the float32 sinks and bias.")
+    if horizons is not None and (horizons.shape != (tokens,) or horizons.dtype != np.int32):
+        raise ValueError(f"Queries {queries.shape} need an int32 horizon each; got {horizons.shape}.")
     if pages.cache_type == "int4" and (head_dim % NIBBLE_RUN or value_dim % NIBBLE_RUN):
         raise ValueError(f"An int4 cache cannot have keys of {head_dim} and values of {value_dim}.")
     sizes = tokens, heads, kv_heads, head_dim, value_dim, sequences, max_pages, pool_pages
     options = pages.value_width is not None, sinks is not None, 0 if relative_bias is None else relative_bias.shape[2]
     window, storage = min(scoring.window or _NO_WINDOW, _NO_WINDOW), _STORAGES.index(pages.cache_type)
-    record = struct.pack(
-        "14i2f", *sizes, window, scoring.listed, *options, storage, scoring.scale, scoring.soft_cap or 0
-    )
+    numbers = *sizes, window, scoring.listed, *options, horizons is not None, storage
+    record = struct.pack("15i2f", *numbers, scoring.scale, scoring.soft_cap or 0)
     cache = [pages.arrays[name] for name in _CACHE_ARRAYS if name in pages.arrays]
-    operands = [queries, page_table, query_starts, context_lengths, *cache, *terms]
+    operands = [queries, page_table, query_starts, context_lengths, *cache, *terms] + [horizons] * (
+        horizons is not None
+    )
     return Call("jaxinfer_paged_attention", record, operands, (tokens, heads, value_dim), scratch_bytes=0)
 
 

@@ -56,11 +56,13 @@ class NativeKernels:
         soft_cap: float | None = None,
         sinks: Float[Array, "tokens heads"] | None = None,
         relative_bias: Float[Array, "tokens heads extent"] | None = None,
+        horizons: Int[Array, " tokens"] | None = None,
         listed: bool = False,
     ) -> Float[Array, "tokens heads value_dim"]:
         table, starts, lengths = (array.astype(jnp.int32) for array in (page_table, query_starts, context_lengths))
         scoring = Scoring(scale, window, soft_cap, listed)
-        call = attention_call(queries.astype(jnp.float32), pages, table, starts, lengths, scoring, sinks, relative_bias)
+        terms = sinks, relative_bias, horizons
+        call = attention_call(queries.astype(jnp.float32), pages, table, starts, lengths, scoring, *terms)
         return run(call).astype(queries.dtype)
 
     def choose_groups(

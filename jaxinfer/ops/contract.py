@@ -81,6 +81,7 @@ class Kernels(Protocol):
         soft_cap: float | None = None,
         sinks: Float[Array, "tokens heads"] | None = None,
         relative_bias: Float[Array, "tokens heads extent"] | None = None,
+        horizons: Int[Array, " tokens"] | None = None,
         listed: bool = False,
     ) -> Float[Array, "tokens heads value_dim"]:
         """Causal attention for a ragged batch whose keys and values are already in `pages`.
@@ -92,6 +93,9 @@ class Kernels(Protocol):
         A score is `scale * dot(query, key)`, then `soft_cap * tanh(score / soft_cap)`, and then gains the entry of
         `relative_bias` for the key's distance, if that is under the extent. A sink is one more score in the softmax,
         with a value of zero. Both arrays are float32. Heads may be 512 wide, and a latent cache's keys 576.
+
+        With `horizons`, a row also sees the keys after its own, up to that position, as the tokens of an image do. They
+        are within the context, and never fall along a sequence. The window still counts back from the row itself.
 
         With `listed`, an entry of the table is not a page but one token's place, `page * PAGE_TOKENS + offset`. So a
         sequence may be any keys of the cache, and no others are read. Entries past its context may then hold anything.

@@ -79,11 +79,12 @@ class ReferenceKernels:
         soft_cap: float | None = None,
         sinks: Float[Array, "tokens heads"] | None = None,
         relative_bias: Float[Array, "tokens heads extent"] | None = None,
+        horizons: Int[Array, " tokens"] | None = None,
         listed: bool = False,
     ) -> Float[Array, "tokens heads value_dim"]:
         operands = queries.astype(self._carried_type(queries.dtype))
         sequences, scoring = (page_table, query_starts, context_lengths), Scoring(scale, window, soft_cap, listed)
-        batch = reference_attention.Operands(operands, pages, *sequences, scoring, sinks, relative_bias)
+        batch = reference_attention.Operands(operands, pages, *sequences, scoring, sinks, relative_bias, horizons)
         return reference_attention.attend(batch, self.platform).astype(queries.dtype)
 
     @partial(jax.jit, static_argnames=("self", "sparsity"))

@@ -37,6 +37,7 @@ class Operands:
     scoring: Scoring
     sinks: Float[Array, "tokens heads"] | None
     relative_bias: Float[Array, "tokens heads extent"] | None
+    horizons: Int[Array, " tokens"] | None
 
 
 def attend(batch: Operands, platform: str) -> Float[Array, "tokens heads value_dim"]:
@@ -86,7 +87,8 @@ def _attend_blocks(
     precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else lax.Precision.DEFAULT
     oldest = jnp.zeros_like(positions) if window is None else jnp.maximum(positions - window + 1, 0)
     first_pages = oldest[:, 0] // entry_tokens
-    page_counts = jnp.max(positions, axis=1) // entry_tokens + 1 - first_pages
+    newest = positions if batch.horizons is None else batch.horizons.at[batch_rows].get(mode="fill", fill_value=-1)
+    page_counts = jnp.max(newest, axis=1) // entry_tokens + 1 - first_pages
     head_numbers = jnp.arange(heads).reshape(kv_heads, 1, -1)
 
     def add_run(run: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -94,7 +96,7 @@ def _attend_blocks(
         table_columns = first_pages[:, None] + run * run_pages + jnp.arange(run_pages)
         page_ids = batch.page_table.at[sequences[:, None], table_columns].get(mode="clip")
         key_positions = table_columns[:, :1, None] * entry_tokens + jnp.arange(run_pages * entry_tokens)
-        visible = (key_positions <= positions[..., None]) & (key_positions >= oldest[..., None])
+        visible = (key_positions <= newest[..., None]) & (key_positions >= oldest[..., None])
         keys = _read_pages(batch, "key", page_ids, queries.dtype)
         is_latent = batch.pages.value_width is not None
         values = keys[..., :value_dim] if is_latent else _read_pages(batch, "value", page_ids, queries.dtype)

@@ -61,6 +61,7 @@ class AttentionUse(AttentionShape):
     """How a model calls `paged_attention` on one device."""
 
     cache_type: CacheType
+    has_horizons: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

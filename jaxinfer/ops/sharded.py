@@ -151,19 +151,21 @@ class Ops:
         soft_cap: float | None = None,
         sinks: Float[Array, "tokens heads"] | None = None,
         relative_bias: Float[Array, "tokens heads extent"] | None = None,
+        horizons: Int[Array, " tokens"] | None = None,
     ) -> tuple[Float[Array, "tokens heads value_dim"], KVPages]:
         """`new` is the keys and any values to store first, or nothing where another layer has stored them."""
         attend = partial(self.kernels.paged_attention, scale=scale, window=window, soft_cap=soft_cap)
 
-        def local(rows: Any, new: Sequence[Array], pages: KVPages, paging: Paging) -> tuple[Array, KVPages]:
-            queries, sinks, relative_bias = rows
+        def local(rows: Any, new: Sequence[Array], pages: KVPages, whole: Any) -> tuple[Array, KVPages]:
+            (queries, sinks, relative_bias), (paging, horizons) = rows, whole
             if new:
                 pages = write_pages(pages, new[0], None if pages.value_width else new[1], paging.places)
-            attended = attend(pages.rotated(queries), pages, *paging[1:], sinks=sinks, relative_bias=relative_bias)
+            terms = {"sinks": sinks, "relative_bias": relative_bias, "horizons": horizons}
+            attended = attend(pages.rotated(queries), pages, *paging[1:], **terms)
             return pages.rotated_back(attended), pages
 
         heads, rows = P(None, self.axis), (queries, sinks, relative_bias)
-        return self._on_each(local, (heads, heads, heads, P()), (heads, heads))(rows, new, pages, paging)
+        return self._on_each(local, (heads, heads, heads, P()), (heads, heads))(rows, new, pages, (paging, horizons))
 
     def attend_sparsely(
         self,

@@ -102,6 +102,9 @@ def attention_trial(use: AttentionUse, rows: int, dtype: str) -> Trial:
         settings["sinks"] = 3 * random_floats((rows, use.heads), "float32", seed=1)
     if use.bias_extent:
         settings["relative_bias"] = random_floats((rows, use.heads, use.bias_extent), "float32", seed=2)
+    if use.has_horizons:  # The prompt's tokens see each other in runs of 24.
+        positions = np.arange(21, rows + 19)
+        settings["horizons"] = np.array([699, *np.minimum(positions // 24 * 24 + 23, rows + 18), 0], np.int32)
     return Trial("paged_attention", use, rows, dtype, operands, settings)
 
 

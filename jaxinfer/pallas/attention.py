@@ -45,6 +45,7 @@ class Queries(NamedTuple):
     vectors: Float[Array, "tokens heads head_dim"]
     sinks: Float[Array, "tokens heads"] | None
     relative_bias: Float[Array, "tokens heads extent"] | None
+    horizons: Int[Array, " tokens"] | None
 
 
 class Operands(NamedTuple):
@@ -157,11 +158,15 @@ def _kernel(
 
         earlier = triton.load(operands.context_lengths, share.run) - lax.div(share.run_rows, group)
         end = earlier + lax.div(jnp.minimum(share.first_row + tile.rows, share.run_rows) - 1, group) + 1
+        horizons = operands.queries.horizons
+        if horizons is not None:
+            horizons = jnp.where(is_live, triton.load(horizons, tokens, mask=is_live), 0)
+            end = jnp.max(horizons) + 1
         start = 0 if window is None else jnp.maximum(earlier + lax.div(share.first_row, group) - window + 1, 0)
         keys = _Keys(operands, share.run, kv_head, start, end, ptx)
         steps = _split_steps(keys, tile.keys, split, splits)
 
-        rows = _Rows(tokens, query_heads, earlier + lax.div(numbers, group), is_live)
+        rows = _Rows(tokens, query_heads, earlier + lax.div(numbers, group), is_live, horizons)
         mean, log_total = _attend(rows, keys, steps, tile.keys, scoring, is_first_split=split == 0)
         for (place, mask), part in zip(_places(operands, rows, _spans(operands)[0]), mean, strict=True):
             triton.store(means, split, *place, values=part, mask=mask & (steps[0] < steps[1]))
@@ -173,6 +178,7 @@ class _Rows(NamedTuple):
     heads: Int[Array, " rows"]
     positions: Int[Array, " rows"]
     is_live: Bool[Array, " rows"]
+    horizons: Int[Array, " rows"] | None
 
 
 class _Keys(NamedTuple):
@@ -198,7 +204,7 @@ def _attend(
 ) -> tuple[list[Float[Array, "rows columns"]], Float[Array, " rows"]]:
     """The softmax-weighted mean of the values, and the base-2 logarithm of the weights' total."""
     operands, spans = keys.operands, _spans(keys.operands)
-    pages, (vectors, sinks, _) = operands.pages, operands.queries
+    pages, (vectors, sinks, *_) = operands.pages, operands.queries
     is_scaled, is_latent, dtype = pages.is_scaled, pages.value_width is not None, vectors.dtype
     places = [place for span in spans for place in _places(operands, rows, span)]
     queries = [triton.load(vectors, *place, mask=mask) for place, mask in places]
@@ -272,7 +278,8 @@ def _scores(
     if (bias := queries.relative_bias) is not None:
         is_near = rows.is_live[:, None] & (ages >= 0) & (ages < bias.shape[-1])
         scores += _LOG2_E * triton.load(bias, rows.tokens[:, None], rows.heads[:, None], ages, mask=is_near)
-    return jnp.where(ages >= 0 if window is None else (ages >= 0) & (ages < window), scores, -jnp.inf)
+    is_seen = ages >= 0 if rows.horizons is None else key_positions[None] <= rows.horizons[:, None]
+    return jnp.where(is_seen if window is None else is_seen & (ages < window), scores, -jnp.inf)
 
 
 def _spans(operands: Operands) -> list[range]:

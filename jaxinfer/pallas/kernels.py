@@ -62,9 +62,10 @@ class PallasKernels:
         soft_cap: float | None = None,
         sinks: Float[Array, "tokens heads"] | None = None,
         relative_bias: Float[Array, "tokens heads extent"] | None = None,
+        horizons: Int[Array, " tokens"] | None = None,
         listed: bool = False,
     ) -> Float[Array, "tokens heads value_dim"]:
-        rows, scoring = Queries(queries, sinks, relative_bias), Scoring(scale, window, soft_cap, listed)
+        rows, scoring = Queries(queries, sinks, relative_bias, horizons), Scoring(scale, window, soft_cap, listed)
         return paged_attention(
             rows, pages, page_table, query_starts, context_lengths, scoring, self.card, self.interpret
         )

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxinfer.errors import JaxinferError
 from jaxinfer.options import EngineOptions, flag
+from jaxinfer.planner.adapters import check_adapters
 from jaxinfer.planner.expert_cache import as_size, cache_bytes
 from jaxinfer.planner.layout import Layout
 from jaxinfer.planner.problem import Problem
@@ -135,6 +136,7 @@ def _solved(problem: Problem, options: EngineOptions) -> Layout | None:
     hardware = replace(problem.hardware, gpus=()) if options.device == "cpu" else problem.hardware
     try:
         layout = solve(replace(problem, hardware=hardware, options=options))
+        check_adapters(layout)
     except JaxinferError:  # The change conflicts with another option.
         return None
     return layout if layout.usage.fits else None

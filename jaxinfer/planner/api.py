@@ -9,6 +9,7 @@ from jaxinfer.errors import UsageError
 from jaxinfer.formats.checkpoint import Checkpoint
 from jaxinfer.hardware.cpu_timings import cpu_timings
 from jaxinfer.hardware.detection import detect_hardware
+from jaxinfer.models.additions import describe_stored
 from jaxinfer.models.checkpoints import describe_model, open_checkpoint
 from jaxinfer.models.description import ModelDescription
 from jaxinfer.options import EngineOptions
@@ -36,7 +37,7 @@ def plan_with(model: Model, options: EngineOptions, job: Job | None = None, *, t
         logger.info("Keeping to the %s of RAM that is available.", format_bytes(hardware.host.available_bytes))
         options = replace(options, host_memory=None)
     checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(os.fspath(model), options)
-    stored = describe_model(checkpoint, EngineOptions(), with_mtp=options.wants_mtp)
+    stored = describe_stored(checkpoint, options)
     planned = make_plan(Problem(stored, hardware, options, job, describe_draft(options)))
     # A timing's buffer is no part of a plan's memory, so a command that loads uses only the timings that were kept.
     return with_timings([planned], may_time=not to_load)[0]
@@ -73,5 +74,7 @@ def describe_draft(options: EngineOptions) -> ModelDescription | None:
     if options.speculative_config is None or options.speculative_config.model is None:
         return None
     # What the options say of the model's files does not hold for the draft's.
-    own = replace(options, quantization=None, revision=None, tokenizer=None, chat_template=None)
-    return describe_model(open_checkpoint(options.speculative_config.model, own), own)
+    own = replace(options, quantization=None, revision=None, tokenizer=None, chat_template=None, mmproj=None)
+    if (checkpoint := open_checkpoint(options.speculative_config.model, own)).adapter_folder:
+        raise UsageError(f"{checkpoint.name} is an adapter, which a draft model may not be. Name a whole model.")
+    return describe_model(checkpoint, own)

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from jaxinfer.errors import JaxinferError, UsageError
-from jaxinfer.formats.checkpoint import Checkpoint
 from jaxinfer.formats.choices import Choice, list_choices
 from jaxinfer.hardware.detection import detect_hardware
-from jaxinfer.models.checkpoints import describe_model, open_checkpoint
+from jaxinfer.models.additions import describe_stored
+from jaxinfer.models.checkpoints import open_checkpoint
 from jaxinfer.models.description import ModelDescription
 from jaxinfer.models.gguf_estimates import as_ggufs
 from jaxinfer.options import EngineOptions
@@ -59,7 +59,7 @@ def _real_files(choices: list[Choice], options: EngineOptions, plan_of: _Planner
     def row_of(choice: Choice) -> Row | JaxinferError:
         try:
             checkpoint = replace(open_checkpoint(choice.model, options), name=choice.model)
-            return Row(choice.label, (choice.model,), plan_of(_described(checkpoint, options), None))
+            return Row(choice.label, (choice.model,), plan_of(describe_stored(checkpoint, options), None))
         except JaxinferError as fault:
             return fault
 
@@ -82,7 +82,7 @@ def _real_files(choices: list[Choice], options: EngineOptions, plan_of: _Planner
 
 
 def _common_types(model: str, options: EngineOptions, plan_of: _Planner) -> list[Row]:
-    source = _described(open_checkpoint(model, options), options)
+    source = describe_stored(open_checkpoint(model, options), options)
     checkpoint = source.checkpoint
     rows = [Row(_label(source), (model,), plan_of(source, None))]
     if not checkpoint.quantization and not checkpoint.missing_weights:
@@ -94,10 +94,6 @@ def _common_types(model: str, options: EngineOptions, plan_of: _Planner) -> list
         plan = plan_of(replace(source, checkpoint=estimate), None)
         rows.append(Row(name, (file,), plan, is_estimate=True, is_advisable=not is_native or name == "MXFP4_MOE"))
     return rows
-
-
-def _described(checkpoint: Checkpoint, options: EngineOptions) -> ModelDescription:
-    return describe_model(checkpoint, EngineOptions(), with_mtp=options.wants_mtp)
 
 
 def _label(model: ModelDescription) -> str:

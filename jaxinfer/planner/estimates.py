@@ -49,6 +49,8 @@ _AMPLE_REQUEST_BYTES_PER_SEQUENCE = MIB
 # Enough for a request that embeds as many texts as one may have.
 _AMPLE_REQUEST_BYTES_PER_DIMENSION = 128 * KIB
 _MOST_REQUEST_BYTES = GIB
+# The least pool decodes a screenshot of 4 megapixels, and the ample one a photo of 24, beside a body full of others.
+_LEAST_IMAGE_BYTES, _AMPLE_IMAGE_BYTES = 160 * MIB, 640 * MIB
 # Estimates, not measured: the driver, cuBLAS and NCCL as mapped into the process.
 _CUDA_BYTES = GIB
 _LARGEST_STAGED_BYTES = GIB
@@ -78,6 +80,7 @@ def blocks_bytes(layout: "Layout", *, on_host: bool = False) -> int:
         return value_bytes * tokens * (inputs + outputs) + own_bytes
 
     copies = _HIDDEN_COPIES + _CACHED_HIDDEN_COPIES * bool(layout.device_experts)
+    copies += platform == "cpu"  # XLA leaves gaps between the buffers of a stage's blocks there.
     hidden_bytes = copies * value_bytes * tokens * layout.model.decoder.embedding.hidden_width
     batches_bytes = (
         _STEPS_IN_FLIGHT * _INDEX_BYTES * max(each.batch_format.length(tokens) for each in layout.with_draft)
@@ -109,6 +112,9 @@ def process_bytes(layout: "Layout") -> int:
     total += _BYTES_PER_BUCKET * (len(layout.token_buckets) + len(layout.logit_buckets))
     total += _BYTES_PER_BUCKET_AND_GROUP * len(layout.token_buckets) * further_groups
 
+    if layout.tower:
+        total += _BYTES_PER_BUCKET * (1 + len(layout.tower.token_buckets))
+        total += _LEAST_IMAGE_BYTES * (problem.job is not None)
     if problem.job is None:
         total += _SERVER_BYTES - min(_FREED_AFTER_START_BYTES, layout.request_bytes + TEMPLATE_WORKER_BYTES)
     if problem.platform == "cpu" and problem.hardware.has_cuda_plugin:
@@ -123,13 +129,15 @@ def process_bytes(layout: "Layout") -> int:
 
 
 def least_request_bytes(layout: "Layout") -> int:
-    return _LEAST_REQUEST_BYTES + _LEAST_REQUEST_BYTES_PER_TOKEN * layout.max_model_len
+    images_bytes = _LEAST_IMAGE_BYTES if layout.tower else 0
+    return _LEAST_REQUEST_BYTES + _LEAST_REQUEST_BYTES_PER_TOKEN * layout.max_model_len + images_bytes
 
 
 def ample_request_bytes(layout: "Layout") -> int:
     size = _AMPLE_REQUEST_BYTES + _AMPLE_REQUEST_BYTES_PER_TOKEN * layout.max_model_len
     size += _AMPLE_REQUEST_BYTES_PER_SEQUENCE * layout.max_num_seqs
     size += 0 if layout.draws else _AMPLE_REQUEST_BYTES_PER_DIMENSION * layout.model.config.hidden_size
+    size += _AMPLE_IMAGE_BYTES if layout.tower else 0
     return max(least_request_bytes(layout), min(size, _MOST_REQUEST_BYTES))
 
 

@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxinfer.errors import JaxinferError, UsageError
 from jaxinfer.hardware.detection import Hardware, detect_hardware
-from jaxinfer.models.checkpoints import describe_model, open_checkpoint
+from jaxinfer.models.additions import describe_stored
+from jaxinfer.models.checkpoints import open_checkpoint
 from jaxinfer.models.description import ModelDescription
 from jaxinfer.options import EngineOptions
 from jaxinfer.planner.api import describe_draft, refuse_another_machine
@@ -119,7 +120,7 @@ def _open(wanted: Wanted) -> _Model:
     options = wanted.options
     with _naming(wanted):
         checkpoint = open_checkpoint(wanted.model, options)
-        stored, draft = describe_model(checkpoint, EngineOptions(), with_mtp=options.wants_mtp), describe_draft(options)
+        stored, draft = describe_stored(checkpoint, options), describe_draft(options)
     changes: dict[str, Any] = {}
     if "max_model_len" in wanted.inherited and options.max_model_len:
         changes["max_model_len"] = min(options.max_model_len, stored.config.max_position_embeddings)

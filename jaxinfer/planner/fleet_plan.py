@@ -45,6 +45,10 @@ class PlannedModel:
     share_bytes: tuple[int, ...]
     """What all its replicas may use: of the host, and then of each card."""
 
+    @property
+    def takes_images(self) -> bool:
+        return all(each.plan["vision"] for each in self.replicas)
+
 
 @dataclass(frozen=True, repr=False)
 class FleetPlan:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from jaxinfer.models.batch import BatchFormat
 from jaxinfer.models.description import ModelDescription, Part
 from jaxinfer.models.state import Pool, entry_bytes
+from jaxinfer.models.vision.description import TowerDescription
 from jaxinfer.ops.contract import BackendName
 from jaxinfer.planner import estimates
 from jaxinfer.planner.devices import Groups
@@ -78,6 +79,8 @@ class Layout:
     extra_request_bytes: int = 0
     """What the pool for requests has beyond the least that will do."""
     template_workers: int = 1
+    tower_place: Place | None = None
+    """Where the vision tower lies and runs; None to leave it out."""
 
     @cached_property
     def allocations(self) -> list[Allocation]:
@@ -106,6 +109,16 @@ class Layout:
         # Its recurrent state has a second slot per sequence, for guesses.
         pools: dict[str, Any] = {"swap_tokens": 0, "swap_snapshots": 0, "snapshots": self.max_num_seqs}
         return replace(self, model=draft, groups=self.groups[:1], placements=resident, **pools)
+
+    @property
+    def tower(self) -> TowerDescription | None:
+        return None if self.tower_place is None else self.model.tower
+
+    @cached_property
+    def image_buckets(self) -> tuple[int, ...]:
+        """The sizes of a step with images. It goes through the stages, so that text pays nothing for them."""
+        staged = tuple(tokens for tokens in self.token_buckets if tokens not in self.whole_step_buckets)
+        return (staged or self.token_buckets[-1:]) if self.tower else ()
 
     @property
     def is_draft(self) -> bool:
@@ -219,7 +232,8 @@ class Layout:
     def batch_format(self) -> BatchFormat:
         decoder = self.model.decoder
         sizes = self.max_num_seqs, self.max_model_len, self.activation_type, decoder.input_width
-        return BatchFormat(decoder.pools, decoder.ropes, *sizes, entries=self.page_counts, tables=self.model.tables)
+        options = decoder.has_adapters, self.tower is not None and self.tower.tower.format.is_seen_whole
+        return BatchFormat(decoder.pools, decoder.ropes, *sizes, self.page_counts, self.model.tables, *options)
 
     @property
     def request_bytes(self) -> int:

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from jaxinfer.models.state import entry_bytes
 from jaxinfer.models.tables import SLICE_BYTES
 from jaxinfer.planner import estimates
+from jaxinfer.planner.adapters import kept_adapter_bytes
 from jaxinfer.planner.devices import Device
-from jaxinfer.units import MIB
+from jaxinfer.planner.vision import held_image_tokens, tower_workspace_bytes
+from jaxinfer.units import FLOAT32_BYTES, MIB
 
 if TYPE_CHECKING:
     from jaxinfer.planner.layout import Layout
@@ -19,6 +21,7 @@ Purpose = Literal[
     "weights",
     "experts",
     "tables",
+    "tower",
     "cache",
     "state",
     "swap",
@@ -58,7 +61,8 @@ class DeviceUsage:
     device: Device
     weights_bytes: int
     expert_cache_bytes: int
-    """It counts in `weights_bytes` too."""
+    tower_bytes: int
+    """These two count in `weights_bytes` too."""
     kv_cache_bytes: int
     state_bytes: int
     workspace_bytes: int
@@ -75,9 +79,10 @@ class DeviceUsage:
 class HostUsage:
     budget_bytes: int
     weights_bytes: int
-    """Offloaded ones only."""
+    """Offloaded ones, and a vision tower's."""
     expert_cache_bytes: int
     """Those of them that are a cache of experts on disk."""
+    tower_bytes: int
     devices_bytes: int
     """All that is held by devices that share the host's memory."""
     swap_bytes: int
@@ -93,6 +98,10 @@ class HostUsage:
     @property
     def spare_bytes(self) -> int:
         return self.budget_bytes - self.total_bytes
+
+    @property
+    def offloaded_bytes(self) -> int:
+        return self.weights_bytes - self.tower_bytes
 
 
 @dataclass(frozen=True)
@@ -116,7 +125,7 @@ class Usage:
 
     @property
     def offloaded_bytes(self) -> int:
-        return self.host.weights_bytes + self.disk_bytes + self.checkpoint_bytes
+        return self.host.offloaded_bytes + self.disk_bytes + self.checkpoint_bytes
 
 
 def list_allocations(layout: "Layout") -> list[Allocation]:
@@ -126,7 +135,7 @@ def list_allocations(layout: "Layout") -> list[Allocation]:
         return own
     drafts = [each._replace(subject=None) for each in layout.draft.allocations] if layout.draft else []
     process = Allocation("overhead", "host", estimates.process_bytes(layout))
-    return [*own, *drafts, *_workspace(layout), *_requests(layout), process]
+    return [*own, *drafts, *_tower(layout), *_workspace(layout), *_requests(layout), process]
 
 
 def add_up(layout: "Layout") -> Usage:
@@ -135,8 +144,8 @@ def add_up(layout: "Layout") -> Usage:
     for allocation in layout.allocations:
         sums[allocation.place][allocation.purpose] += allocation.nbytes
 
-    def weights_in(held: Counter[Purpose]) -> tuple[int, int]:
-        return held["weights"] + held["experts"], held["experts"]
+    def weights_in(held: Counter[Purpose]) -> tuple[int, int, int]:
+        return held["weights"] + held["experts"] + held["tower"], held["experts"], held["tower"]
 
     def on_device(device: Device, held: Counter[Purpose]) -> DeviceUsage:
         overhead_bytes = device.overhead_bytes(layout.tensor_parallel_size)
@@ -211,6 +220,17 @@ def _tables(layout: "Layout") -> Iterator[Allocation]:
         )
 
 
+def _tower(layout: "Layout") -> Iterator[Allocation]:
+    if (tower := layout.tower) is None or (place := layout.tower_place) is None:
+        return
+    shards, vector_bytes = layout.tensor_parallel_size, FLOAT32_BYTES * layout.model.config.hidden_size
+    copies, step_bytes = shards if place == "host" else 1, vector_bytes * layout.token_buckets[-1]
+    yield Allocation("tower", place, copies * tower.weight_bytes(shards))
+    yield Allocation("workspace", place, copies * tower_workspace_bytes(layout, tower))
+    yield Allocation("staging", "host", vector_bytes * held_image_tokens(layout) + step_bytes)
+    yield Allocation("staging", layout.home(0), step_bytes * (shards if layout.home(0) == "host" else 1))
+
+
 def _states(layout: "Layout") -> Iterator[Allocation]:
     """State stays with its group of devices, wherever the weights of its block are."""
     model, shards, cache_type = layout.model, layout.tensor_parallel_size, layout.cache_type
@@ -228,6 +248,8 @@ def _states(layout: "Layout") -> Iterator[Allocation]:
 
 def _staging(layout: "Layout") -> Iterator[Allocation]:
     """The buffers that offloaded weights pass through. An embedding is read a few rows at a time, and needs none."""
+    if kept_bytes := kept_adapter_bytes(layout):
+        yield Allocation("staging", "host", kept_bytes)
     largest: dict[Place, tuple[int, int]] = {}
     for index, (part, (group, tier)) in enumerate(zip(layout.parts, layout.placements, strict=True)):
         if tier == "disk" and part.kind != "embedding":

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.options import EngineOptions
 from jaxinfer.planner import estimates
+from jaxinfer.planner.adapters import adapter_notes
 from jaxinfer.planner.advice import Suggestion
 from jaxinfer.planner.expert_cache import cache_bytes
 from jaxinfer.planner.layout import Layout
@@ -14,6 +15,7 @@ from jaxinfer.planner.pooling import pooling_notes
 from jaxinfer.planner.prompt_cache import prompt_cache_notes, prompt_cache_warnings
 from jaxinfer.planner.search import wanted_context
 from jaxinfer.planner.speed import expected_hit_rate
+from jaxinfer.planner.vision import vision_notes, vision_warnings
 from jaxinfer.quant.encoding import PAGE_TOKENS
 from jaxinfer.quant.small_floats import SMALL_FLOATS
 from jaxinfer.units import format_bytes
@@ -43,6 +45,7 @@ def warnings_for(layout: Layout) -> Iterator[str]:
     elif layout.request_bytes < (least_bytes := estimates.least_request_bytes(layout)):
         yield f"With --request-memory below {format_bytes(least_bytes)}, a request of the full context may be refused."
     yield from prompt_cache_warnings(layout)
+    yield from vision_warnings(layout)
     if options.trust_remote_code:
         yield "--trust-remote-code changes nothing: no checkpoint's code is ever run."
 
@@ -83,8 +86,10 @@ def notes_for(asked: EngineOptions, layout: Layout, suggestions: Sequence[Sugges
     yield from _state_notes(layout)
     yield from prompt_cache_notes(layout)
     yield from _expert_notes(layout)
-    if usage.host.weights_bytes:
-        yield f"{format_bytes(usage.host.weights_bytes)} of weights are on the host: {_parts_in(layout, 'host')}."
+    yield from vision_notes(layout)
+    yield from adapter_notes(layout)
+    if usage.host.offloaded_bytes:
+        yield f"{format_bytes(usage.host.offloaded_bytes)} of weights are on the host: {_parts_in(layout, 'host')}."
     if usage.checkpoint_bytes and not usage.disk_bytes:
         yield "The embedding stays on disk, from where a token reads only its own row."
     if usage.table_bytes:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from jaxinfer.errors import DoesNotFitError
 from jaxinfer.models.description import ModelDescription
 from jaxinfer.planner import speed
+from jaxinfer.planner.adapters import check_adapters
 from jaxinfer.planner.advice import Suggestion, improvements, remedies
 from jaxinfer.planner.layout import Layout
 from jaxinfer.planner.memory import DeviceUsage, Usage
@@ -14,6 +15,7 @@ from jaxinfer.planner.problem import Problem
 from jaxinfer.planner.search import solve
 from jaxinfer.planner.sizing import grow_pools
 from jaxinfer.planner.table import format_table
+from jaxinfer.planner.vision import vision_json
 
 
 class Draft(NamedTuple):
@@ -79,9 +81,9 @@ class Plan:
     @property
     def download_bytes(self) -> int:
         """What is not on this disk yet."""
-        checkpoint = self.description.checkpoint
+        checkpoint, tower = self.description.checkpoint, self.layout.tower
         if not checkpoint.missing_weights:
-            return checkpoint.download_bytes
+            return checkpoint.download_bytes + (tower.checkpoint.download_bytes if tower else 0)
         return self.file_bytes - sum(file.size for file in checkpoint.files if file.on_disk)
 
     def as_loaded(self, layout: Layout) -> "Plan":
@@ -134,6 +136,8 @@ class Plan:
                 "table_bytes": self.usage.table_bytes,
                 "prompt_cache_bytes": layout.problem.options.prompt_cache_disk or 0,
             },
+            "vision": vision_json(layout),
+            "adapters": list(dict(layout.problem.options.lora_modules)),
             "file_bytes": self.file_bytes,
             "download_bytes": self.download_bytes,
             "estimated_tokens_per_second": _roughly(self.tokens_per_second),
@@ -152,6 +156,7 @@ class Plan:
 def make_plan(problem: Problem, *, advise: bool = True) -> Plan:
     """It measures nothing and changes nothing."""
     layout = solve(problem)
+    check_adapters(layout)
     fits = layout.usage.fits
     suggestions = tuple((improvements if fits else remedies)(problem, layout)) if advise else ()
     grown = grow_pools(layout) if fits else layout

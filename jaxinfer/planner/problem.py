@@ -10,6 +10,7 @@ from jaxinfer.formats.transforms import apply_load_options
 from jaxinfer.hardware.detection import Hardware
 from jaxinfer.models.description import ModelDescription
 from jaxinfer.models.state import PagedState, Pool
+from jaxinfer.models.vision.description import TowerDescription
 from jaxinfer.ops.choice import BackendChoice, choose_backend
 from jaxinfer.ops.contract import BackendName
 from jaxinfer.options import EngineOptions
@@ -31,6 +32,7 @@ class Job:
     prompt_tokens: tuple[int, ...] = ()
     """The lengths of its prompts, if they are known."""
     answer_tokens: int = 0
+    may_have_images: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Problem:
     options: EngineOptions
     job: Job | None = None
     draft: ModelDescription | None = None
+    needs_tower: bool = False
+    """Whether every layout has the vision tower, whatever that costs."""
     _models: dict[Hashable, ModelDescription] = field(default_factory=dict, repr=False)
     """Shared with the copies of this problem in which other options are tried, since sizing a model is slow."""
 
@@ -94,6 +98,10 @@ class Problem:
                 self.stored, checkpoint=apply_load_options(self.stored.checkpoint, self.options)
             )
         return self._models[key]
+
+    @property
+    def tower(self) -> TowerDescription | None:
+        return self.stored.tower if self.job is None or self.job.may_have_images else None
 
     @property
     def platform(self) -> Literal["cpu", "cuda"]:

@@ -1,9 +1,11 @@
 """Finds the best layout that fits, giving up the cheapest thing first."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product, takewhile
 
+from jaxinfer.errors import UsageError
 from jaxinfer.models.block import PartKind
 from jaxinfer.planner import estimates
 from jaxinfer.planner.devices import Groups
@@ -18,6 +20,7 @@ from jaxinfer.planner.sizing import (
     with_each_step,
     with_fewer_slots,
 )
+from jaxinfer.planner.vision import least_step_tokens, tower_places, with_tower_if_free
 
 MILDEST_FIRST = (None, "int8", "int4")
 AGENT_CONTEXT_TOKENS = 32768
@@ -82,10 +85,20 @@ def solve(problem: Problem) -> Layout:
 
 
 def _best_layout(problem: Problem) -> Layout:
+    """The language model is planned first, so that a tower which nobody asked for takes nothing from it."""
+    options, layout = problem.options, with_tower_if_free(_best_for_text(problem))
+    if layout.tower or not (options.insists_on_images and tower_places(problem) and layout.usage.fits):
+        return layout
+    if (options.max_num_batched_tokens or math.inf) < (tokens := least_step_tokens(problem)):
+        raise UsageError(f"This model reads an image in one step. Raise --max-num-batched-tokens to {tokens}.")
+    return _best_for_text(replace(problem, needs_tower=True))
+
+
+def _best_for_text(problem: Problem) -> Layout:
     layout = with_planned_cache(_best_placement(problem))
     if problem.options.expert_cache:
         unasked = replace(problem, options=replace(problem.options, expert_cache=None))
-        refuse_unusable_size(layout, lambda: _best_layout(unasked))
+        refuse_unusable_size(layout, lambda: _best_for_text(unasked))
     return layout
 
 

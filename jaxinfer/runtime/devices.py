@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxinfer.models.description import weights_of
 from jaxinfer.models.sharding import Sharded
+from jaxinfer.models.stored_weights import weights_of
 from jaxinfer.models.weights import Matrix
 from jaxinfer.ops.backends import make_kernels
 from jaxinfer.ops.contract import Kernels
@@ -154,6 +154,16 @@ class Devices:
             if isinstance(weight, Matrix)
         ]
         needs = [need for each in layout.with_draft for part in each.parts for need in part.needs]
+        tower_rows: list[int] = []
+        tower_uses: list[AttentionUse] = []
+        if (tower := layout.tower) and layout.tower_place != "host":
+            tensors = tower.checkpoint.tensors
+            encodings += [
+                (each, tensors[each.sources[0]].encoding) for each in tower.weights if isinstance(each, Matrix)
+            ]
+            tower_rows = [tokens * share for tokens in tower.token_buckets for share in (1, tower.tower.merge**2)]
+            if shape := tower.attention(layout.tensor_parallel_size):
+                tower_uses = [AttentionUse(**vars(shape), cache_type=layout.activation_type)]
         slot_counts = {n for slots in layout.cached_parts.values() for n in (slots.device, slots.ram_slots) if n}
         check = partial(
             checked_kernels,
@@ -161,7 +171,7 @@ class Devices:
             dtype=layout.activation_type,
             encodings=[encoding for weight, encoding in encodings if not weight.stacked],
             expert_encodings=[encoding for weight, encoding in encodings if weight.stacked or weight.per_head],
-            matmul_rows=(*layout.token_buckets, *layout.logit_buckets),
+            matmul_rows=(*layout.token_buckets, *layout.logit_buckets, *tower_rows),
             rows_per_expert={
                 tokens * weight.chosen / experts
                 for weight, _ in encodings
@@ -169,10 +179,12 @@ class Devices:
                 for experts in {len(weight.sources), *(slot_counts if weight.stacked else ())}
                 for tokens in layout.token_buckets
             },
-            attention=[
-                AttentionUse(**vars(need), cache_type=layout.cache_type)
+            attention=tower_uses
+            + [
+                AttentionUse(**vars(need), cache_type=layout.cache_type, has_horizons=has_horizons)
                 for need in needs
                 if isinstance(need, AttentionShape)
+                for has_horizons in {False, layout.batch_format.has_horizons}
             ],
             indexes=[
                 IndexUse(**vars(need), cache_type=index_type(layout.cache_type))

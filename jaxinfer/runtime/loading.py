@@ -22,6 +22,7 @@ from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.prompt_files import FORMAT_VERSION, PromptFiles
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.runtime.state import StateStore
+from jaxinfer.runtime.tower import TowerRunner
 from jaxinfer.runtime.weights.expert_cache import ExpertCache
 from jaxinfer.runtime.weights.reader import fetch_checkpoint, reading_weights
 from jaxinfer.runtime.weights.store import Loaded, WeightStore
@@ -41,6 +42,8 @@ def load(
     devices = Devices.on(start_devices(layout, options.nnodes), layout).checked(explicit=options.kernels == "pallas")
     for each in layout.with_draft:  # A download is long, so it waits until the devices are known to work.
         fetch_checkpoint(each.model)
+    if layout.tower:
+        fetch_checkpoint(layout.tower)
 
     programs = [Programs(each, devices, sampleable_tokens) for each in layout.with_draft]
     if layout.device_budget_bytes:
@@ -86,6 +89,7 @@ def open_prompt_files(runners: Sequence[Runner], size_bytes: int) -> PromptFiles
     contents = (
         (FORMAT_VERSION, __version__, sys.byteorder),
         layout.model.checkpoint.fingerprint,
+        layout.tower and layout.tower.source.fingerprint,
         runners[0].programs.batch_format.ropes,
         (layout.activation_type, layout.cache_type, layout.exact),
         (layout.platform, layout.kernels, layout.problem.capability, layout.tensor_parallel_size),
@@ -128,10 +132,13 @@ def _runner(
                 experts = opened.enter_context(closing(ExpertCache(layout, layers, devices, weights, ledger)))
                 experts.load(reader)
         states = opened.enter_context(closing(StateStore(layout, devices.groups, ledger)))
+        tower = opened.enter_context(closing(TowerRunner(layout, devices, ledger))) if layout.tower else None
+        if tower:
+            tower.load(options)
         if cluster:
             cluster.wait_until_all_loaded()
             opened.callback(cluster.close)
-        return Runner(programs, weights, experts, states, ledger, cluster, opened.pop_all())
+        return Runner(programs, weights, experts, states, ledger, cluster, opened.pop_all(), tower)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.stages import Compiled
 from jaxtyping import Array
@@ -30,7 +31,7 @@ from jaxinfer.runtime.whole_step import WholeStep, select_rows
 from jaxinfer.units import format_bytes
 
 # XLA's default order leaves many small operations ready at once. It then wakes threads, which crowd the kernels'.
-_COMPILER_OPTIONS: dict[str, Any] = {"cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}}
+COMPILER_OPTIONS: dict[str, Any] = {"cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}}
 
 logger = logging.getLogger(__name__)
 
@@ -108,6 +109,12 @@ class Programs:
             )
         return self._read_outs[tokens, rows]
 
+    def insert_images(self, tokens: int) -> Compiled:
+        """`(hidden, vectors, is_image) -> hidden`, where the embedding ends."""
+        first, width = self.body(tokens)[0], self.layout.model.config.hidden_size
+        vectors = Sharded(ArraySpec((tokens, width), np.dtype(np.float32)))
+        return self._once(_insert_images, (), first.group, first.result, vectors, _indexes(tokens))
+
     def is_whole(self, tokens: int) -> bool:
         """Whether a step of this size is one program. Otherwise it takes the stages, which were checked at start-up.
 
@@ -155,10 +162,13 @@ class Programs:
     def compile_each(self, token_buckets: Sequence[int], logit_buckets: Sequence[int]) -> Iterator[None]:
         """Pauses after each piece of work, so that the caller can stop."""
         for tokens in token_buckets:
-            if not (is_whole := self.is_whole(tokens)):
+            has_images = tokens in self.layout.image_buckets
+            if is_staged := not self.is_whole(tokens) or has_images:
                 self.body(tokens)
+            if has_images:
+                self.insert_images(tokens)
             yield
-            for rows in () if is_whole else logit_buckets:
+            for rows in logit_buckets if is_staged else ():
                 self.read_out(tokens, rows)
                 yield
 
@@ -224,7 +234,7 @@ class Programs:
                 run = jax.jit(partial(function, *settings), out_shardings=results, donate_argnums=2 if states else ())
                 with jax.default_device(group.tracing_device):  # Pallas reads the card's architecture from it.
                     lowered = run.lower(*structure.unflatten(map(group.abstract, key[-1])))
-                    compiled.set_result(lowered.compile(_COMPILER_OPTIONS.get(group.tracing_device.platform)))
+                    compiled.set_result(lowered.compile(COMPILER_OPTIONS.get(group.tracing_device.platform)))
             except BaseException as error:
                 del self._compiled[key]
                 compiled.set_exception(error)
@@ -252,6 +262,12 @@ def _blocks(
     indexes: Array,
 ) -> tuple[Any, list[Any]]:
     return blueprint.run(ops, weights, indexes, hidden, states, form.unpack(packed, tokens))
+
+
+def _insert_images(hidden: Any, vectors: Array, is_image: Array) -> Any:
+    return hidden._replace(
+        residual=jnp.where(is_image[:, None], vectors.astype(hidden.residual.dtype), hidden.residual)
+    )
 
 
 def _route(

@@ -1,8 +1,8 @@
 """Takes a step through the stages, from token ids to sampled tokens."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -11,9 +11,12 @@ import jax
 import numpy as np
 from jax.stages import Compiled
 
+from jaxinfer.formats.peft import Adapter
+from jaxinfer.models.adapters import with_factors
 from jaxinfer.models.batch import PADDING
-from jaxinfer.models.chunk import pending_token
+from jaxinfer.models.chunk import Chunk, pending_token
 from jaxinfer.models.detached_experts import Answered, Asked
+from jaxinfer.models.stored_weights import StoredWeights
 from jaxinfer.runtime import host_memory
 from jaxinfer.runtime.devices import DeviceGroup
 from jaxinfer.runtime.ledger import Ledger, workspace_bytes
@@ -22,7 +25,9 @@ from jaxinfer.runtime.programs import Call, Programs
 from jaxinfer.runtime.sampler import PendingTokens
 from jaxinfer.runtime.state import StateStore, padded
 from jaxinfer.runtime.step import Readout, Step, TokenResult
+from jaxinfer.runtime.tower import TowerRunner
 from jaxinfer.runtime.weights.expert_cache import ExpertCache
+from jaxinfer.runtime.weights.reader import reading_quietly
 from jaxinfer.runtime.weights.store import Fetch, WeightStore
 from jaxinfer.runtime.whole_step import store_drawn, with_drawn_tokens
 
@@ -50,13 +55,12 @@ class Runner:
     cluster: Cluster | None
     opened: ExitStack
     """What `close` lets go of."""
+    tower: TowerRunner | None = None
     _has_failed: bool = False
 
     def __post_init__(self) -> None:
         self.layout, self.sampler = self.programs.layout, self.programs.sampler
-        self._whole_weights = [
-            self.weights.take(stage)[at] for stage, at in self.programs.whole_step.arguments.values()
-        ]
+        self._whole_weights = self._weights_of_whole_step()
         self.opened.callback(self._whole_weights.clear)
         self._drawn = self._nothing_drawn()
         """The last step's tokens by readout, on the devices, for a step that is submitted before they are known."""
@@ -85,6 +89,8 @@ class Runner:
         self.states.warm_up()
         if self.experts:
             self.experts.warm_up()
+        if self.tower:
+            self.tower.warm_up()
         host_memory.return_freed_memory()
 
     def submit(self, step: Step) -> Pending:
@@ -94,9 +100,22 @@ class Runner:
         final_states = cache(lambda: np.asarray(hidden.normed.addressable_data(0) if step.chunks else []))
         return Pending(partial(self._noting_failure, finish), final_states)
 
+    def reload_adapters(self, held: Mapping[int, Adapter]) -> None:
+        """Puts these adapters in their slots. No step may be in flight."""
+        model = self.layout.model
+        assert model.adapters
+        refilled = with_factors(model.checkpoint, model.decoder, replace(model.adapters, held=held))
+        self._whole_weights.clear()
+        with reading_quietly(StoredWeights(refilled), self.programs.devices.groups[0]) as reader:
+            self.weights.reload_adapters(reader)
+        self._whole_weights += self._weights_of_whole_step()
+
     def close(self) -> None:
         self.opened.close()
         host_memory.return_freed_memory()
+
+    def _weights_of_whole_step(self) -> list[jax.Array]:
+        return [self.weights.take(stage)[at] for stage, at in self.programs.whole_step.arguments.values()]
 
     def _dispatch(self, step: Step) -> tuple[Callable[[], list[TokenResult]], Any]:
         """Starts the step, and gives a function that waits for its results, and what its last block gives."""
@@ -110,13 +129,15 @@ class Runner:
         if not step.chunks:
             return list, None
 
-        tokens = _bucket_for(sum(len(chunk.token_ids) for chunk in step.chunks), self.layout.token_buckets)
+        has_images = self.tower is not None and any(chunk.images for chunk in step.chunks)
+        buckets = self.layout.image_buckets if has_images else self.layout.token_buckets
+        tokens = _bucket_for(sum(len(chunk.token_ids) for chunk in step.chunks), buckets)
         packed = self.programs.batch_format.pack(step.chunks, tokens)
         if self.weights.tables:
             batch: Any = self.programs.batch_format.unpack(self._with_known_ids(packed, tokens), tokens)
             for feed, words in zip(self.weights.tables, batch.table_words, strict=True):
                 feed.fill(words, batch.token_ids, step.chunks)
-        if self.programs.is_whole(tokens):
+        if not has_images and self.programs.is_whole(tokens):
             drawing, hidden = self._run_whole(packed, tokens, step.readouts)
             return drawing.result, hidden
 
@@ -129,7 +150,9 @@ class Runner:
         self.weights.begin(fetches)
         ends = set(accumulate(len(chunk.token_ids) for chunk in step.chunks))
         only_ends = all(readout.row + 1 in ends for readout in step.readouts)
-        hidden = self._run_body(calls, self._with_known_ids(packed, tokens), tokens, only_ends)
+        hidden = self._run_body(
+            calls, self._with_known_ids(packed, tokens), tokens, only_ends, step.chunks if has_images else ()
+        )
         if self.experts:
             self.experts.end(hidden)
         passes = self._read_out(hidden, calls[-1].group, tokens, step.readouts)
@@ -178,7 +201,14 @@ class Runner:
         packed[:tokens][pending] = np.asarray(self._drawn)[pending_token(packed[:tokens][pending])]
         return packed
 
-    def _run_body(self, calls: Sequence[Call], packed: Any, tokens: int, only_ends: bool = False) -> Any:
+    def _run_body(
+        self,
+        calls: Sequence[Call],
+        packed: Any,
+        tokens: int,
+        only_ends: bool = False,
+        with_images: Sequence[Chunk] = (),
+    ) -> Any:
         batch_on = cache(partial(DeviceGroup.replicate, tree=packed))
         hidden, previous, states = None, calls[0].group, self.states.arrays
         for call in calls:
@@ -204,7 +234,21 @@ class Runner:
                 self.weights.release(hidden)
             if call.mixes:
                 hidden = self._answer(call, hidden)
+            if with_images and call is calls[0]:
+                hidden = self._insert_images(hidden, group, with_images)
         return hidden
+
+    def _insert_images(self, hidden: Any, group: DeviceGroup, chunks: Sequence[Chunk]) -> Any:
+        vectors, is_image = np.zeros(hidden.residual.shape, np.float32), np.zeros(len(hidden.residual), np.int32)
+        for chunk, first_row in zip(
+            chunks, accumulate((len(each.token_ids) for each in chunks), initial=0), strict=False
+        ):
+            for offset, run in chunk.images.vectors if chunk.images else ():
+                rows = slice(first_row + offset, first_row + offset + len(run))
+                vectors[rows], is_image[rows] = run, True
+        return self._run(
+            self.programs.insert_images(len(vectors)), group, hidden, *group.replicate((vectors, is_image))
+        )
 
     def _answer(self, call: Call, asked: Asked) -> Answered:
         """The device starts on its hits before the host waits for anything, and the disk is read beside both."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from jaxinfer.formats.checkpoint import Role
 from jaxinfer.models.sharding import Sharded
 from jaxinfer.models.weights import Weight
 from jaxinfer.planner.layout import Layout
@@ -29,6 +30,11 @@ class WeightStack:
     arrays: tuple[Sharded, ...]
     """As a weight's own, with one more axis in front."""
 
+    @property
+    def role(self) -> Role:
+        """Adapters' factors, which may be replaced, share a stack with no other weight."""
+        return self.weights[0].role
+
 
 def stack_weights(
     layout: Layout, weights: Sequence[Sequence[Weight]]
@@ -39,10 +45,10 @@ def stack_weights(
         stays = tier == "device" or index in layout.cached_parts
         for weight in own if stays and part.kind not in ("embedding", "head") else ():
             arrays, structure = jax.tree.flatten(layout.model.arrays(weight, layout.tensor_parallel_size))
-            alike[group, structure, tuple(arrays)][weight] = None
+            alike[group, structure, tuple(arrays), weight.role == "adapter"][weight] = None
 
     places: dict[tuple[int, Weight], tuple[WeightStack, int]] = {}
-    for (group, _, arrays), members in alike.items():  # type: ignore[misc]
+    for (group, _, arrays, _), members in alike.items():  # type: ignore[misc]
         length = _stack_length(len(members), arrays)
         for start in range(0, len(members), length):
             some = tuple(members)[start : start + length]

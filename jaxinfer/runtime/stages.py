@@ -100,6 +100,8 @@ def _run_maybe_on_ends(block: Block, hidden: Any, batch: Batch, only_ends: Array
     there, back = jnp.where(only_ends, ends, rows), jnp.where(only_ends, batch.sequence_of_row, rows)
     one_each = jnp.minimum(jnp.arange(len(starts)), jnp.sum(starts[1:] > starts[:-1]))
     batch = replace(batch, query_starts=jnp.where(only_ends, one_each, starts))
+    if batch.format.has_adapters:
+        batch = replace(batch, adapter_slots=batch.adapter_slots[there])
     hidden = run_block(block, jax.tree.map(lambda array: array[there], hidden), [], (), batch)
     return jax.tree.map(lambda array: array[back], hidden)
 

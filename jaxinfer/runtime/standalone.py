@@ -33,6 +33,7 @@ _ENGINE_ONLY = (
     "max_num_seqs",
     "max_num_batched_tokens",
     "pooling",
+    *("enable_lora", "lora_modules", "mmproj", "limit_mm_per_prompt", "image_max_tokens", "allowed_media_domains"),
 )
 
 

@@ -36,14 +36,15 @@ class Shape(pydantic.BaseModel):
 ShapeT = TypeVar("ShapeT", bound=Shape)
 
 
-async def read_body(request: Request, hold: Hold) -> bytearray:
+async def read_body(request: Request, hold: Hold, *, takes_images: bool = False) -> bytearray:
     """Memory is taken as the body arrives, so that promising one costs nothing."""
-    _check_size(int(request.headers.get("content-length", 0)))
+    most_bytes = limits.MAX_BODY_BYTES_WITH_IMAGES if takes_images else limits.MAX_BODY_BYTES
+    _check_size(int(request.headers.get("content-length", 0)), most_bytes)
     body = bytearray()
     try:
         async with asyncio.timeout(limits.BODY_TIMEOUT_SECONDS):
             async for chunk in request.stream():
-                _check_size(len(body) + len(chunk))
+                _check_size(len(body) + len(chunk), most_bytes)
                 hold.take(costs.COPIES_IN_TRANSIT * len(chunk), "its body")
                 body += chunk
     except TimeoutError:
@@ -78,9 +79,9 @@ def validate(value: Any, shape: type[ShapeT], where: str = "") -> ShapeT:
         raise HttpError(400, f"{param}: {problem[:500]}.", param=param) from None
 
 
-def _check_size(size: int) -> None:
-    if size > limits.MAX_BODY_BYTES:
-        raise HttpError(413, f"The request's body is larger than the limit of {limits.MAX_BODY_BYTES} bytes.")
+def _check_size(size: int, most_bytes: int) -> None:
+    if size > most_bytes:
+        raise HttpError(413, f"The request's body is larger than the limit of {most_bytes} bytes.")
 
 
 def _checked_structure(body: bytearray, hold: Hold) -> bytes | None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any, NoReturn
 
 from starlette.requests import ClientDisconnect, Request
@@ -56,11 +56,14 @@ class Endpoint:
     async def _answer(self, exchange: Exchange, reply: "_Reply") -> None:
         if error := self._service.unavailable:
             raise EngineError(str(error))
-        body = await read_body(reply.request, exchange.hold)
+        body = await read_body(reply.request, exchange.hold, takes_images=self._service.takes_images)
         exchange.expect_body(len(body))
 
+        def complete(sent: Json, known: Collection[str]) -> Json:
+            exchange.choose_model(sent.get("model"))
+            return self._service.fields.completed(sent, known)
+
         async def respond() -> None:
-            complete = self._service.fields.completed
             result = await self._handler(
                 exchange, await exchange.in_thread(parse_body, body, self._shape, exchange.hold, complete)
             )

@@ -1,6 +1,7 @@
 """Turns an exception into a status, and a body in the shape that the caller's protocol expects."""
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 from starlette.responses import Response
@@ -28,6 +29,11 @@ class HttpError(JaxinferError):
         self.status = status
         self.code = code
         self.param = param
+
+
+def unknown_model(name: object, known: Iterable[str]) -> HttpError:
+    message = f"There is no model {name!r:.100}. This server has {', '.join(known)}."
+    return HttpError(404, message, code="model_not_found", param="model")
 
 
 def as_http_error(error: Exception) -> HttpError:

@@ -6,9 +6,10 @@ import contextvars
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+from jaxinfer.engine.lora_request import LoRARequest
 from jaxinfer.engine.outputs import RequestOutput
 from jaxinfer.engine.sampling_params import SamplingParams
 from jaxinfer.errors import RequestError
@@ -16,6 +17,7 @@ from jaxinfer.serve import costs, limits
 from jaxinfer.serve.errors import HttpError
 from jaxinfer.serve.memory import Hold
 from jaxinfer.serve.service import Service, current_hold
+from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.prompt import PreparedPrompt
 
 if TYPE_CHECKING:
@@ -41,6 +43,8 @@ class Exchange(contextlib.ExitStack):
         super().__init__()
         self.service = service
         self.usage = Usage()
+        self.model_name = service.model_names[0]
+        self._lora: LoRARequest | None = None
         self._started = time.monotonic()
         self._streams: list[AsyncStream] = []
         self._lengths: defaultdict[int, Counter[int]] = defaultdict(Counter)  # by prompt, then by choice
@@ -57,6 +61,19 @@ class Exchange(contextlib.ExitStack):
     def hold_bytes(self, nbytes: int, purpose: str = "what it refers to") -> None:
         """Takes this much more of the pool until the request ends, or refuses the request."""
         self.hold.take(nbytes, purpose)
+
+    def choose_model(self, name: object) -> None:
+        if adapter := self.service.adapter_named(name):
+            self.model_name, self._lora = adapter, LoRARequest(adapter)
+
+    async def with_images(self, conversation: Conversation) -> Conversation:
+        """Takes its images out, and downloads those that it only points to. No thread waits for the network."""
+        if (reader := self.service.prompts.reader.images) is None:
+            return conversation
+        conversation = await self.in_thread(reader.attach, conversation)
+        if conversation.images:  # A few kilobytes may take a second to decode.
+            self._threads = self.service.large_work
+        return replace(conversation, images=await reader.fetch(conversation.images))
 
     def expect_body(self, size: int) -> None:
         if size > limits.LARGE_BODY_BYTES:
@@ -107,7 +124,7 @@ class Exchange(contextlib.ExitStack):
         most_tokens = _TOKENS_AHEAD if params.max_tokens is None else min(_TOKENS_AHEAD, params.max_tokens)
         self._hold_for_outputs(len(prompts) * params.n * most_tokens, is_running=False)
         for prompt in prompts:
-            stream = await self.service.llm.submit(prompt, params, caller=self)
+            stream = await self.service.llm.submit(prompt, params, caller=self, lora_request=self._lora)
             self.callback(stream.abort)
             self._streams.append(stream)
 

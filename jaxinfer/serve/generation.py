@@ -58,6 +58,7 @@ class ChoiceReader:
 
 async def count_prompt_tokens(exchange: Exchange, conversation: Conversation) -> int:
     """The count is exact for any conversation that could fit the context, and an estimate for one far over it."""
+    conversation = await exchange.with_images(conversation)
     try:
         return len((await exchange.in_thread(exchange.service.prompts.encode, conversation)).token_ids)
     except PromptTooLongError as error:
@@ -81,6 +82,7 @@ async def start_turn(
         )
 
     exchange.admit(params.n)
+    conversation = await exchange.with_images(conversation)
     prompt, turn, final = await exchange.in_thread(prepare)
     await exchange.submit([prompt], final)
     return [ChoiceReader(turn) for _ in range(params.n)]

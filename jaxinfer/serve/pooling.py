@@ -157,7 +157,7 @@ def _envelope(exchange: Exchange, prefix: str) -> Json:
         "id": f"{prefix}-{os.urandom(16).hex()}",
         "object": "list",
         "created": int(time.time()),
-        "model": exchange.service.model_names[0],
+        "model": exchange.model_name,
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
 

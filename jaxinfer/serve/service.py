@@ -4,6 +4,7 @@ import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -12,12 +13,12 @@ import tokenizers
 from jaxinfer.engine.sampling_params import SamplingParams, needs_room
 from jaxinfer.errors import EngineError, PromptTooLongError, RequestError
 from jaxinfer.options import ServerOptions
-from jaxinfer.serve.errors import HttpError
+from jaxinfer.serve.errors import HttpError, unknown_model
 from jaxinfer.serve.fields import RequestFields
 from jaxinfer.serve.memory import Hold, MemoryPool
 from jaxinfer.serve.metrics import Metrics
 from jaxinfer.serve.prompts import MeteredPrompts
-from jaxinfer.text.prompt import PreparedPrompt, Prompt, PromptReader
+from jaxinfer.text.prompt import PreparedPrompt, Prompt
 from jaxinfer.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ class Service:
         self.options = options
         self.fields = RequestFields(options)
         self.model_names = options.served_model_name or (llm.model_name,)
+        self.adapter_names = llm.adapter_names
+        self.takes_images = llm.prompt_reader.images is not None
         self.started_at = int(time.time())
         layout = llm.plan.layout
         self.memory = MemoryPool(layout.request_bytes)
@@ -57,11 +60,14 @@ class Service:
     @property
     def prompts(self) -> MeteredPrompts:
         """Those of the current request."""
-        llm, options = self.llm, self.options
-        reader = PromptReader(
-            lambda: llm.tokenizer, llm.max_model_len, options.tool_call_parser, options.reasoning_parser
+        reader, options, hold = self.llm.prompt_reader, self.options, current_hold.get()
+        reader = replace(
+            reader,
+            tool_call_parser=options.tool_call_parser,
+            reasoning_parser=options.reasoning_parser,
+            images=reader.images and replace(reader.images, meter=hold),
         )
-        return MeteredPrompts(reader, current_hold.get(), int(_UNCOUNTED_SHARE * self.memory.nbytes))
+        return MeteredPrompts(reader, hold, int(_UNCOUNTED_SHARE * self.memory.nbytes))
 
     @cached_property
     def tokenizer_or_blank(self) -> Tokenizer:
@@ -70,6 +76,14 @@ class Service:
             return self.llm.tokenizer
         except RequestError:
             return Tokenizer(tokenizers.Tokenizer(tokenizers.models.BPE()))
+
+    def adapter_named(self, name: object) -> str | None:
+        """None for the model itself. Beside adapters, a name that is mistyped must not get the base in silence."""
+        if not self.adapter_names or not name or name in self.model_names:
+            return None
+        if name not in self.adapter_names:
+            raise unknown_model(name, (*self.model_names, *self.adapter_names))
+        return str(name)
 
     def close(self) -> None:
         for threads in (self.small_work, self.large_work):

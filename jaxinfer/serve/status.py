@@ -24,7 +24,8 @@ PAGE_FILES = {
 }
 _PAGE_HEADERS = {
     # Even if model output got into the page as markup, it could run nothing and fetch nothing from elsewhere.
-    "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
+    "content-security-policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'self'; "
+    "frame-ancestors 'none'",
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
@@ -40,12 +41,14 @@ class StatusRoutes:
         return json_response({"status": "ok"})
 
     async def models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [self._model(name) for name in self._service.model_names]})
+        names = *self._service.model_names, *self._service.adapter_names
+        return json_response({"object": "list", "data": list(map(self._model, names))})
 
     async def model(self, request: Request) -> Response:
-        """Any name means the one model that is served."""
+        """Without adapters, any name means the one model that is served."""
         names, asked = self._service.model_names, request.path_params["name"]
-        return json_response(self._model(asked if asked in names else names[0]))
+        name = self._service.adapter_named(asked) or (asked if asked in names else names[0])
+        return json_response(self._model(name))
 
     async def plan(self, request: Request) -> Response:
         return json_response(self._service.llm.plan.to_json())
@@ -60,6 +63,8 @@ class StatusRoutes:
             "created": self._service.started_at,
             "owned_by": "jaxinfer",
             "max_model_len": self._service.llm.max_model_len,
+            "takes_images": self._service.takes_images,
+            **({"parent": self._service.model_names[0]} if name in self._service.adapter_names else {}),
         }
 
 

@@ -10,6 +10,7 @@ from jaxinfer.serve.exchange import Exchange
 from jaxinfer.serve.openai.requests import ChatFields
 from jaxinfer.serve.service import Service
 from jaxinfer.serve.wire import Json
+from jaxinfer.text.conversation import Conversation
 
 
 class TokenizeRequest(ChatFields):
@@ -25,7 +26,10 @@ class DetokenizeRequest(Shape):
 
 
 async def tokenize(exchange: Exchange, request: TokenizeRequest) -> Json:
-    return await exchange.in_thread(_tokenize, exchange.service, request)
+    if (request.prompt is None) == (request.messages is None):
+        raise RequestError("Give either prompt or messages.")
+    conversation = await exchange.with_images(request.conversation(request.messages)) if request.messages else None
+    return await exchange.in_thread(_tokenize, exchange.service, request, conversation)
 
 
 async def detokenize(exchange: Exchange, request: DetokenizeRequest) -> Json:
@@ -34,13 +38,11 @@ async def detokenize(exchange: Exchange, request: DetokenizeRequest) -> Json:
     return await exchange.in_thread(_detokenize, exchange.service, request.tokens)
 
 
-def _tokenize(service: Service, request: TokenizeRequest) -> Json:
-    if (request.prompt is None) == (request.messages is None):
-        raise RequestError("Give either prompt or messages.")
+def _tokenize(service: Service, request: TokenizeRequest, conversation: Conversation | None) -> Json:
     # A text may be longer than the context here, so its characters are limited instead.
     prompts = service.prompts
     prompts = replace(prompts, reader=replace(prompts.reader, max_model_len=None))
-    turn = prompts.render(request.conversation(request.messages)) if request.messages else None
+    turn = prompts.render(conversation) if conversation else None
     text = turn.prompt if turn else request.prompt or ""
     _check_length(service, len(text), "characters")
     tokens = prompts.encode(turn or text, add_special_tokens=request.add_special_tokens).token_ids

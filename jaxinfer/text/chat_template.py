@@ -84,8 +84,28 @@ def require_template(template: str | None) -> str:
 
 
 def run_template(template: str, variables: Mapping[str, Any]) -> str:
-    """The variables reach the template as they are."""
+    """The variables reach the template as they are, unless it would drop a text that is not in a list of parts."""
+    if _takes_only_parts(template):
+        variables = {**variables, "messages": list(map(_with_text_as_part, variables["messages"]))}
     return _render(template, {"documents": None, **variables})
+
+
+def _with_text_as_part(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+@lru_cache(maxsize=8)
+def _takes_only_parts(template: str) -> bool:
+    """As SmolVLM's does."""
+
+    def shows(message: Mapping[str, Any]) -> bool:
+        with contextlib.suppress(TemplateRefusalError):
+            return END_OF_MESSAGE.strip() in _render(template, {"messages": [message]})
+        return False
+
+    plain = {"role": "user", "content": END_OF_MESSAGE}
+    return "image" in template and not shows(plain) and shows(_with_text_as_part(plain))
 
 
 def _check_roles(conversation: Sequence[Mapping[str, Any]], template: str, text: str) -> None:

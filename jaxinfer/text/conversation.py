@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxinfer.text.grammar import GrammarKind
+
+if TYPE_CHECKING:
+    from jaxinfer.images.decoding import SentImage
 
 
 @dataclass(frozen=True)
@@ -38,3 +41,5 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    images: Sequence["SentImage"] = ()
+    """Those that have been taken out of the messages, by the number in their marker."""

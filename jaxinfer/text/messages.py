@@ -8,9 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxinfer.errors import RequestError
+from jaxinfer.text.image_parts import join_parts
 
 SENT_AS = "jaxinfer_sent_as"
 """Under this key, a message translated from another protocol says where in the request it stood."""
+IS_REPLAYED = "jaxinfer_is_replayed"
+"""Under this key, a part says that it came with a tool's result, and so is named if it cannot be read."""
 DEFINED_IN_MESSAGES = "jaxinfer_defined_in_messages"
 """Under this key, a function says that a message defines it, so that it is left out of the list that opens a prompt."""
 
@@ -26,6 +29,15 @@ _READ_REASONING_KEYS = (*_SENT_REASONING_KEYS, "thought")
 _MAX_LABEL_CHARS = 200
 _MAX_ARGUMENT_DEPTH = 64
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+class UnreadPartError(RequestError):
+    def __init__(self, where: str, kind: object, why: str = "this model reads only text.") -> None:
+        super().__init__(f"{where} has type {kind!r:.40}, but {why}")
+        self.where, self.kind, self.why = where, kind, why
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.where, self.kind, self.why)
 
 
 def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -47,7 +59,7 @@ def text_of(content: Any, where: str) -> str:
         return content or ""
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where} must be a string or a list of text parts.")
-    return "\n".join(text_of_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+    return join_parts(text_of_part(part, f"{where}[{index}]") for index, part in enumerate(content))
 
 
 def text_of_part(part: Any, where: str) -> str:
@@ -57,7 +69,9 @@ def text_of_part(part: Any, where: str) -> str:
         return document
     kind = part.get("type", "text") if isinstance(part, Mapping) else None
     if not isinstance(kind, str) or kind not in _TEXT_FIELD_OF_PART:
-        raise RequestError(f"{where} has type {kind!r:.40}, but this model reads only text.")
+        if kind and part.get(IS_REPLAYED):
+            return _text_of_result_part(part, where)
+        raise UnreadPartError(f"{part.get(SENT_AS, where) if kind else where!s:.80}", kind)
     if not isinstance(text := part.get(_TEXT_FIELD_OF_PART[kind]), str):
         raise RequestError(f"{where}.{_TEXT_FIELD_OF_PART[kind]} must be a string.")
     return text
@@ -69,7 +83,7 @@ def text_of_result(content: Any, where: str) -> str:
         return json.dumps(content, ensure_ascii=False, default=str)
     if not isinstance(content, list | tuple):
         return text_of(content, where)
-    return "\n".join(_text_of_result_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+    return join_parts(_text_of_result_part(part, f"{where}[{index}]") for index, part in enumerate(content))
 
 
 def with_result_as_text(message: Any, where: str) -> Any:

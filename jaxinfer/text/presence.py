@@ -6,6 +6,8 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jaxinfer.text.image_parts import split_at_images
+
 SOURCES = "jaxinfer_sources"
 """The key under which a message lists the `Source`s that it was made of. Templates never see it."""
 
@@ -32,7 +34,11 @@ class Source(NamedTuple):
 
 
 def with_sources(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    return [{**each, SOURCES: [Source(index, split_reasoning(each)[1])]} for index, each in enumerate(messages)]
+    """A template may put markup around an image, so the texts on either side of one are sought apart."""
+    return [
+        {**each, SOURCES: [Source(index, text) for text in split_at_images(split_reasoning(each)[1])]}
+        for index, each in enumerate(messages)
+    ]
 
 
 def split_reasoning(message: Mapping[str, Any]) -> tuple[str, str]:

@@ -11,6 +11,7 @@ from typing import Any
 from jaxinfer.errors import RequestError
 from jaxinfer.text import rearrange
 from jaxinfer.text.chat_template import END_OF_MESSAGE, ROLES, run_template, unknown_role
+from jaxinfer.text.image_parts import with_image_parts
 from jaxinfer.text.messages import SENT_AS, with_reasoning_for
 from jaxinfer.text.presence import HIDDEN, MARKER, SOURCES, missing_message, missing_tool, split_reasoning
 from jaxinfer.text.rearrange import Messages
@@ -80,7 +81,7 @@ class Rendering:
         shown = [{key: value for key, value in each.items() if key not in (SOURCES, SENT_AS)} for each in messages]
         variables = {
             **self._tool_variables(repairs),
-            "messages": with_reasoning_for(self.template, shown),
+            "messages": [with_image_parts(self.template, each) for each in with_reasoning_for(self.template, shown)],
         }
         prompt = run_template(self.template, variables)
         if Repair.HIDE_MARKERS in repairs:

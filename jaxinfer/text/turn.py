@@ -72,6 +72,7 @@ class Turn:
         reasoning_parser: str | None = None,
     ) -> None:
         self._tokenizer = tokenizer
+        self.images = conversation.images
         self._choice = conversation.tool_choice
         self._constraint = conversation.constraint
         self._tools = normalize_tools(conversation.tools)

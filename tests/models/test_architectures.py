@@ -23,6 +23,8 @@ from jaxinfer.runtime.stages import cut_into_stages
 from tests.scoring import ARCHITECTURES, TOKENS, assert_matches_transformers, expected, running, score
 
 ALIKE = {
+    "idefics3": "llama",
+    "smolvlm": "llama",
     "qwen4": "qwen4_text",
     "qwen4_exp_text": "qwen4_exp",
     "qwen4_moe": "qwen4_exp",

@@ -23,6 +23,7 @@ def test_each_row_has_its_architectures_formats_and_head():
     for model_types, gguf_names, mtp in ROWS:
         architectures = [ARCHITECTURES[name] for name in model_types]
         own_names = {name for each in architectures if each.gguf for name in (each.gguf.name, *each.gguf.other_names)}
-        # llama.cpp's converter writes Mistral and Mixtral as Llama.
-        assert set(gguf_names) == (own_names or ({"llama"} if model_types in (["mistral"], ["mixtral"]) else set()))
+        # llama.cpp's converter writes these as Llama.
+        is_llama = model_types[0] in ("mistral", "mixtral", "idefics3")
+        assert set(gguf_names) == (own_names or ({"llama"} if is_llama else set()))
         assert {"Yes" if each.mtp else "" for each in architectures} == {mtp}

@@ -13,7 +13,7 @@ from jaxinfer.ops.workspace import RecurrenceShape
 from jaxinfer.quant.decode import dequantize
 from jaxinfer.quant.kv import Scoring, Sparsity
 from jaxinfer.quant.pack import assemble, pack_planes
-from tests.ops.attention_cases import CACHE_TYPES, INDEX_TYPES, attention_case, random_terms
+from tests.ops.attention_cases import CACHE_TYPES, INDEX_TYPES, attention_case, horizons_in_runs, random_terms
 from tests.ops.recurrence_cases import MIXED, recurrence_case
 from tests.ops.sparse_cases import choosing_case
 from tests.random_tensors import ENCODINGS, random_experts, random_tensor
@@ -117,6 +117,10 @@ def _attention_cases():
         arguments, expected = attention_case(sequences, tokens=48, **sizes)
         call = attention_call(*jax.device_get(arguments), Scoring(head_dim**-0.5, window))
         yield Case(f"attention {sizes}", call, expected, 10 * EXACT_ERROR)
+    horizons, sizes = horizons_in_runs(short, 48, run=13), {"heads": 4, "kv_heads": 2, "head_dim": 32, "window": 9}
+    arguments, expected = attention_case(short, tokens=48, cache_type="float16", horizons=horizons, **sizes)
+    call = attention_call(*jax.device_get(arguments), Scoring(32**-0.5, 9), horizons=horizons)
+    yield Case("attention with horizons", call, expected, 10 * EXACT_ERROR)
     terms, sizes = random_terms(48, 6, extent=30), {"heads": 6, "kv_heads": 1, "head_dim": 48, "value_width": 32}
     for cache_type in ("int8", "int4"):
         arguments, expected = attention_case(short, tokens=48, cache_type=cache_type, window=None, terms=terms, **sizes)

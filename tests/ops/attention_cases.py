@@ -25,8 +25,27 @@ def random_terms(tokens, heads, extent):
     return {"soft_cap": 1.5, "sinks": sinks.astype(np.float32), "relative_bias": bias.astype(np.float32)}
 
 
+def horizons_in_runs(sequences, tokens, run):
+    """Each token sees to the end of its run of positions."""
+    own = [
+        np.minimum(np.arange(context - rows, context) // run * run + run, context) - 1 for rows, context in sequences
+    ]
+    return np.pad(np.concatenate(own), (0, tokens - sum(map(len, own)))).astype(np.int32)
+
+
 def attention_case(
-    sequences, *, tokens, heads, kv_heads, head_dim, cache_type, window, dtype=np.float32, value_width=None, terms=None
+    sequences,
+    *,
+    tokens,
+    heads,
+    kv_heads,
+    head_dim,
+    cache_type,
+    window,
+    dtype=np.float32,
+    value_width=None,
+    terms=None,
+    horizons=None,
 ):
     """`sequences` are pairs of new rows and context length. Returns the arguments and the expected result.
 
@@ -64,7 +83,8 @@ def attention_case(
             bias = np.pad(terms["relative_bias"][own], ((0, 0), (0, 0), (0, context))).swapaxes(0, 1)
             scores = terms["soft_cap"] * np.tanh(scores / terms["soft_cap"]) + np.take_along_axis(bias, ages[None], 2)
             sink_weights = np.exp(terms["sinks"][own].T[..., None])
-        weights = np.where((ages >= 0) & (ages < (window or context)), np.exp(scores), 0)
+        is_reached = ages >= 0 if horizons is None else seen <= horizons[own, None]
+        weights = np.where(is_reached & (ages < (window or context)), np.exp(scores), 0)
         expected[own] = np.einsum("hrk,khd->rhd", weights / (weights.sum(2, keepdims=True) + sink_weights), values)
 
     lengths = np.array([context for _, context in sequences] + [0, 0], np.int32)

@@ -9,7 +9,7 @@ from jaxinfer.ops import reference
 from jaxinfer.ops.backends import make_kernels
 from jaxinfer.pallas import triton
 from jaxinfer.quant.encoding import BLOCK_INPUTS, TILE_OUTPUTS
-from tests.ops.attention_cases import CACHE_TYPES, attention_case, random_terms
+from tests.ops.attention_cases import CACHE_TYPES, attention_case, horizons_in_runs, random_terms
 from tests.random_tensors import ENCODINGS, random_experts, random_tensor
 
 slow = pytest.mark.slow
@@ -61,7 +61,9 @@ def check_attention(kernels, backend, sequences, dtype="float32", **settings):
     settings = {"heads": 6, "kv_heads": 2, "head_dim": 32, "cache_type": dtype, "window": None} | settings
     operands, expected = attention_case(sequences, dtype=jnp.dtype(dtype), **settings)
     scale, terms = settings["head_dim"] ** -0.5, settings.get("terms", {})
-    actual = kernels.paged_attention(*operands, scale=scale, window=settings["window"], **terms)
+    actual = kernels.paged_attention(
+        *operands, scale=scale, window=settings["window"], horizons=settings.get("horizons"), **terms
+    )
     assert actual.dtype == dtype
     assert_close(actual, expected, backend, dtype)
 
@@ -154,6 +156,14 @@ def test_experts_run_in_16_bits(kernels, backend, name, counts, rows, inputs):
 @pytest.mark.smoke
 def test_prompts_and_decodes_share_a_batch_over_scattered_part_filled_pages(kernels, backend):
     check_attention(kernels, backend, [(1, 300), (50, 75), (1, 1), (3, 16)], "float16", tokens=64)
+
+
+@pytest.mark.parametrize("backend", ["reference", "pallas", "native"])
+@pytest.mark.parametrize(("dtype", "window"), [("bfloat16", 20), pytest.param("float32", None, marks=slow)])
+def test_tokens_see_ahead_to_their_horizons_and_back_through_their_own_window(kernels, backend, dtype, window):
+    sequences = [(1, 300), (70, 620), (3, 16), (1, 1)]
+    horizons = horizons_in_runs(sequences, 80, run=29)
+    check_attention(kernels, backend, sequences, dtype, tokens=80, window=window, horizons=horizons)
 
 
 def test_one_token_sees_only_its_window_of_a_long_context(kernels, backend):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxinfer.models.description import weights_of
+from jaxinfer.models.stored_weights import weights_of
 from jaxinfer.runtime.devices import Devices
 from jaxinfer.runtime.loading import compiled_workspace_bytes
 from jaxinfer.runtime.programs import Programs

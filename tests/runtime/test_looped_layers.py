@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from jaxinfer.models.description import weights_of
+from jaxinfer.models.stored_weights import weights_of
 from jaxinfer.planner.api import plan_with
 from jaxinfer.runtime.devices import Devices
 from jaxinfer.runtime.jax_setup import configure_jax, start_devices

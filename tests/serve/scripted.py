@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 from jaxinfer.engine.outputs import CompletionOutput, EngineStats, Logprob, RequestMetrics, RequestOutput
 from jaxinfer.text.incremental import Detokenizer
+from jaxinfer.text.prompt import PromptReader
 from tests.text.helpers import byte_tokenizer
 
 GIB = 1 << 30
@@ -26,6 +27,8 @@ PLAN = {
     ],
     "host": {"budget_bytes": 32 * GIB, "weights_bytes": 0, "total_bytes": 2 * GIB},
     "disk": {"weights_bytes": 0, "checkpoint_bytes": 0, "table_bytes": 0},
+    "vision": None,
+    "adapters": [],
     "notes": [],
 }
 
@@ -35,6 +38,7 @@ def hermes_call(name, /, **arguments):
 
 
 class ScriptedLLM:
+    adapter_names = ()
     model_name = "scripted"
     max_model_len = 4096
     pooling = SimpleNamespace(require_generation=lambda: None)
@@ -57,9 +61,13 @@ class ScriptedLLM:
             text=text, then_wait=then_wait, rest=rest, logprob=logprob, after_seconds=after_seconds
         )
 
-    async def submit(self, prompt, params, *, caller=None):
+    async def submit(self, prompt, params, *, caller=None, lora_request=None):
         self.streams.append(ScriptedStream(self, prompt.token_ids, params, self._script))
         return self.streams[-1]
+
+    @property
+    def prompt_reader(self):
+        return PromptReader(lambda: self.tokenizer, self.max_model_len)
 
     @property
     def last_prompt(self):

@@ -17,11 +17,13 @@ from jaxinfer.quant.small_floats import SMALL_FLOATS
 
 MANIFEST_FILE = "jaxinfer.json"
 FORMAT_VERSION = 2
-"""The newest. A checkpoint is written in the oldest version that has all its encodings."""
+"""The newest. A checkpoint is written in the oldest version that has all it holds."""
 VALUES = "values"
 """The one array of a tensor that is not a matrix."""
 MAX_TENSORS = 1 << 18
 
+TOWER = "vision"
+"""The key of a vision tower's config in the model's and, with a dot, how the names of its tensors start."""
 TENSOR_NAME = re.compile(r"\w[\w.-]{0,199}", re.ASCII)
 """Names become folders, so they may not lead anywhere else."""
 EXPERTS = ".experts."
@@ -67,7 +69,7 @@ def dump_manifest(manifest: Manifest) -> str:
         for name, entry in manifest.tensors.items()
     }
     encodings = [entry.encoding for entry in manifest.tensors.values() if entry.encoding]
-    version = max(map(_version_needed, encodings), default=1)
+    version = max(map(_version_needed, encodings), default=1) if TOWER not in manifest.config else 2
     for entry in tensors.values() if version == 1 else ():
         entry.get("encoding", {}).pop("has_output_scales", None)
     fields = {

@@ -12,11 +12,12 @@ import numpy as np
 from jaxinfer.errors import CheckpointError
 from jaxinfer.formats.checkpoint import Checkpoint, RowReader, StoredTensor
 from jaxinfer.formats.configs import normalize_configs
-from jaxinfer.formats.converted.manifest import MANIFEST_FILE, VALUES, Entry, parse_manifest
+from jaxinfer.formats.converted.manifest import MANIFEST_FILE, TOWER, VALUES, Entry, parse_manifest
 from jaxinfer.formats.converted.orbax_files import Leaf, leaves_of
 from jaxinfer.formats.files import WINDOW_BYTES, ModelFile
 from jaxinfer.formats.json_files import read_json
 from jaxinfer.formats.scale_checks import checking_scales
+from jaxinfer.formats.towers import tower_checkpoint
 from jaxinfer.quant.encoding import TILE_OUTPUTS, UNTILED_ARRAYS, Encoding, ceil_div
 from jaxinfer.quant.pack import FLOAT_DTYPES, pack_dense
 from jaxinfer.quant.slicing import slice_outputs, untile_outputs
@@ -51,6 +52,10 @@ def open_converted(path: str | os.PathLike[str]) -> Checkpoint:
             )
             tensors[tensor_name] = checking_scales(tensor_name, stored)
     manifest_file.read(0, 1)  # Fails if another folder has taken this one's name since the manifest was read.
+    of_tower = {
+        name.removeprefix(f"{TOWER}."): tensors.pop(name) for name in [*tensors] if name.startswith(f"{TOWER}.")
+    }
+    tower_config = config.pop(TOWER, None) if of_tower else None
     return Checkpoint(
         name=str(path),
         config=config,
@@ -60,6 +65,9 @@ def open_converted(path: str | os.PathLike[str]) -> Checkpoint:
         quantization=manifest.quantization,
         missing_weights=_summarize(problems) if problems else None,
         files=tuple(files),
+        towers=(partial(tower_checkpoint, str(path), tower_config, of_tower),)
+        if isinstance(tower_config, dict)
+        else (),
     )
 
 

@@ -21,6 +21,7 @@ from jaxinfer.formats.converted.manifest import (
     EXPERTS,
     MANIFEST_FILE,
     TENSOR_NAME,
+    TOWER,
     VALUES,
     Entry,
     Manifest,
@@ -76,6 +77,17 @@ def write_converted(
         for path in (*filter(Path.is_file, root.iterdir()), root):
             flush(path)
     return total_bytes
+
+
+def joined_with_tower(checkpoint: Checkpoint, tower: Checkpoint) -> Checkpoint:
+    """One checkpoint to write, from which the reader takes the two apart again."""
+
+    def fetch() -> None:
+        checkpoint.fetch()
+        tower.fetch()
+
+    tensors = {**checkpoint.tensors, **{f"{TOWER}.{name}": tensor for name, tensor in tower.tensors.items()}}
+    return replace(checkpoint, config={**checkpoint.config, TOWER: dict(tower.config)}, tensors=tensors, fetch=fetch)
 
 
 def _entries(tensors: Mapping[str, StoredTensor]) -> dict[str, Entry]:

@@ -15,7 +15,7 @@ from jaxinfer.formats.gguf.unread import account_for_unread
 from jaxinfer.formats.gguf.vocabulary import build_tokenizer
 from jaxinfer.text.tokenizer import Tokenizer
 
-TEXT_ONLY = "The encoder for images or audio is not loaded: the model takes text alone."
+TEXT_ONLY = "The encoder for images or audio inside this GGUF is not read. --mmproj names one for images."
 
 
 def open_gguf(
@@ -36,7 +36,7 @@ def open_gguf(
     keys = replace(metadata, asked=set()).under(dialect.name)
     config = pooling_config(keys, tensors) | dialect.config(keys, tensors)
     notes = account_for_unread(keys)
-    if any(name.startswith(OTHER_SENSES) for name in located) or any("mmproj" in file.name.lower() for file in files):
+    if any(name.startswith(OTHER_SENSES) for name in located):
         notes += (TEXT_ONLY,)
     return Checkpoint(
         name=name,

@@ -14,8 +14,9 @@ RENAMES = {
     r"^(_orig_mod\.|module\.)*(language_model\.)?(model\.)?(language_model\.)?": "",
     r"^(?!lm_head\.)": "model.",
 }
+TOWER = r"(vision_tower|vision_model|vision_embedder|visual|multi_modal_projector|connector|embed_vision)\."
 IGNORED = (
-    r"^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|audio_tower)\.",
+    rf"^(model\.)?({TOWER}|audio_tower\.)",
     # These buffers are derived from the config.
     r"\.(inv_freq|original_inv_freq|cos_cached|sin_cached|position_ids|masked_bias)$",
     # Another engine would quantize its cache and its attention with these fixed scales.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from jaxinfer.formats.checkpoint import Checkpoint, StoredTensor
 from jaxinfer.formats.configs import normalize_configs, read_config, read_generation_config
@@ -16,6 +17,7 @@ from jaxinfer.formats.schemes.mlx import is_mlx
 from jaxinfer.formats.schemes.table import find_scheme
 from jaxinfer.formats.sentence_transformers import read_pooling_settings
 from jaxinfer.formats.tokenizer_files import load_folder_tokenizer, tokenizer_files
+from jaxinfer.formats.towers import open_own_tower
 
 PARALLEL_REQUESTS = 8
 LISTED_NAMES = 4
@@ -46,6 +48,7 @@ def open_safetensors(folder: Folder, names: Mapping[str, SafetensorsNames], chos
         tensors |= {name: mlx_layout.less_one(tensors[name]) for name in shifted_norms}
         tensors = {new: part for item in tensors.items() for new, part in own_names.restore(*item, config).items()}
 
+    all_arrays = [array for header in headers for array in header.arrays] if tensors else []
     needed = tokenizer_files(folder) + shards.files
     return Checkpoint(
         name=folder.name,
@@ -59,6 +62,7 @@ def open_safetensors(folder: Folder, names: Mapping[str, SafetensorsNames], chos
         download_bytes=bytes_to_download(needed),
         files=tuple(shards.files),
         notes=shards.notes + (scheme.notes if scheme else ()),
+        towers=(partial(open_own_tower, folder, config, all_arrays, scheme),) if config.get("vision_config") else (),
     )
 
 

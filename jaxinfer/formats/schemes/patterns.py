@@ -17,7 +17,7 @@ class Patterns:
 
     def __init__(self, patterns: Iterable[str]) -> None:
         patterns = set(patterns)
-        self._expressions = [_compiled(each.removeprefix("re:")) for each in patterns if each.startswith("re:")]
+        self._expressions = [compiled(each.removeprefix("re:")) for each in patterns if each.startswith("re:")]
         self._globs = [each for each in patterns if "*" in each and not each.startswith("re:")]
         self._names, self._answers = patterns, dict[str, bool]()
 
@@ -40,7 +40,7 @@ class Patterns:
 
 
 @lru_cache(maxsize=1024)
-def _compiled(expression: str) -> Callable[[str], bool]:
+def compiled(expression: str) -> Callable[[str], bool]:
     """pydantic's engine takes linear time, whatever a checkpoint asks of it. What it cannot read matches nothing."""
     expression = expression.replace(r"\Z", "$")  # compressed-tensors ends its own with Python's spelling.
     with suppress(SchemaError):

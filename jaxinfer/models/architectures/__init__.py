@@ -27,6 +27,7 @@ from jaxinfer.models.architectures import (
     qwen3_next,
     qwen4,
     smollm3,
+    smolvlm,
 )
 
 ARCHITECTURES = {
@@ -45,6 +46,7 @@ ARCHITECTURES = {
     "gpt_oss": gpt_oss.GPT_OSS,
     "granite": granite.GRANITE,
     "granitemoe": granite.GRANITE_MOE,
+    "idefics3": smolvlm.SMOLVLM,
     "inkling2": inkling2.INKLING2,
     "inkling2_loop": inkling2.INKLING2_LOOP,
     "inkling2_loop_text": inkling2.INKLING2_LOOP,
@@ -74,5 +76,6 @@ ARCHITECTURES = {
     "qwen4_moe_text": qwen4.QWEN4_MOE,
     "qwen4_text": qwen4.QWEN4,
     "smollm3": smollm3.SMOLLM3,
+    "smolvlm": smolvlm.SMOLVLM,
     "xlm-roberta": bert.XLM_ROBERTA,
 }

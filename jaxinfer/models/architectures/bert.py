@@ -25,7 +25,7 @@ from jaxinfer.models.blocks import Embedding, Hidden
 from jaxinfer.models.config import ConfigFields, ModelConfig
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.models.feed_forward import UngatedMLP, read_activation
-from jaxinfer.models.layers import Contract, Expand, Norm, norm_scale, parameter
+from jaxinfer.models.layers import Contract, Expand, LayerNorm, parameter
 from jaxinfer.models.pooling import PoolingHead, classifier, read_pooling
 from jaxinfer.models.weights import Axis, Vector, matrix
 from jaxinfer.models.whole_texts import TextAttention, TextPool
@@ -33,13 +33,10 @@ from jaxinfer.models.whole_texts import TextAttention, TextPool
 
 class _LayerNorm(nnx.Module):
     def __init__(self, config: ModelConfig, scope: str) -> None:
-        scope, width = f"{scope}.LayerNorm", config.hidden_size
-        self.scaled = Norm(norm_scale(scope, width), config.fields.number("layer_norm_eps"), centered=True)
-        self.bias = parameter(Vector(f"{scope}.bias", Axis("whole", width), role="bias"))
+        self.norm = LayerNorm(f"{scope}.LayerNorm", config.hidden_size, config.fields.number("layer_norm_eps"))
 
     def __call__(self, residual: Float[Array, "tokens hidden"], update: Array) -> Hidden:
-        normed = self.scaled(residual.astype(jnp.float32) + update) + self.bias.get_value()
-        return Hidden(normed.astype(residual.dtype))
+        return Hidden(self.norm(residual.astype(jnp.float32) + update).astype(residual.dtype))
 
 
 class _Positions(Block):

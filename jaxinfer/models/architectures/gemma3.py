@@ -14,6 +14,7 @@ from jaxinfer.models.feed_forward import gated_mlp
 from jaxinfer.models.layers import Norm, norm_scale
 from jaxinfer.models.rope import Rope, read_rope
 from jaxinfer.models.synonyms import is_by_layer_kind
+from jaxinfer.models.vision.siglip import GEMMA3_TOWER
 
 LAYERS_OF_27B = 62
 
@@ -47,6 +48,7 @@ def gemma_decoder(config: ModelConfig, global_rope: Rope, local_rope: Rope, *, q
             scale=scale,
             window=config.sliding_window if is_local else None,
             soft_cap=fields.optional_number("attn_logit_softcapping"),
+            sees_whole_images=True,
         )
         mlp = gated_mlp(config, f"{scope}.mlp", activation_field="hidden_activation")
         before_attention, after_attention, before_mlp, after_mlp = (
@@ -117,5 +119,6 @@ GEMMA3 = Architecture(
         "tie_word_embeddings": True,
     },
     gguf=GgufDialect("gemma3", gguf_config, GGUF_NAMES, restore),
+    towers=(GEMMA3_TOWER,),
     overflows_float16=True,
 )

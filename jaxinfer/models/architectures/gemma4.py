@@ -26,6 +26,7 @@ from jaxinfer.models.layer_embeddings import LayerEmbeddings
 from jaxinfer.models.layers import Expand, Norm, parameter, unit_rms
 from jaxinfer.models.rope import read_rope
 from jaxinfer.models.tables import Table
+from jaxinfer.models.vision.gemma4 import GEMMA4_EMBEDDER, GEMMA4_TOWER
 from jaxinfer.models.weights import Axis, Heads, Vector, matrix
 from jaxinfer.ops.sharded import Rows
 
@@ -190,6 +191,7 @@ def attention(config: ModelConfig, index: int, is_local: bool, reads: Attention 
         scale=1.0,
         window=config.sliding_window if is_local else None,
         reads=reads,
+        sees_whole_images=is_local,
     )
     if not reads:
         block.qkv = NormedValues(block.qkv, heads.size, fields.number("rms_norm_eps", 1e-6))
@@ -275,11 +277,13 @@ GEMMA4 = Architecture(
     accepts=("per_layer_config", "use_bidirectional_attention"),
     safetensors=SAFETENSORS,
     gguf=GGUF,
+    towers=(GEMMA4_TOWER, GEMMA4_EMBEDDER),
     overflows_float16=True,
 )
 # Its text half is the plain form.
 GEMMA4_UNIFIED = replace(
     GEMMA4,
+    towers=(GEMMA4_EMBEDDER,),
     defaults={
         **GEMMA4.defaults,
         "max_position_embeddings": 262144,

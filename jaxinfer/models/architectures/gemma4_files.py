@@ -34,9 +34,7 @@ def _without_spares(name: str, tensor: StoredTensor, config: Mapping[str, Any]) 
     return {} if _is_spare(name, config) else {name: tensor}
 
 
-SAFETENSORS = SafetensorsNames(
-    ignored=(*IGNORED, r"^model\.(embed_vision|embed_audio|vision_embedder)\."), restore=_without_spares
-)
+SAFETENSORS = SafetensorsNames(ignored=(*IGNORED, r"^model\.embed_audio\."), restore=_without_spares)
 
 
 def gguf_config(keys: Metadata, tensors: Tensors) -> Config:
@@ -87,6 +85,8 @@ def gguf_config(keys: Metadata, tensors: Tensors) -> Config:
         "intermediate_size": inner_sizes[0],
         "use_double_wide_mlp": inner_sizes[-1] != inner_sizes[0],
         "hidden_size_per_layer_input": keys.integer("embedding_length_per_layer_input", 0),
+        # No key says so, but the sizes with such embeddings are those that read an image causally.
+        "use_bidirectional_attention": None if _FILE_TABLE in tensors else "vision",
         "vocab_size_per_layer_input": tensors.get(_FILE_TABLE, tensors["token_embd.weight"]).shape[0],
         "final_logit_softcapping": keys.number("final_logit_softcapping", 0.0) or None,
     }

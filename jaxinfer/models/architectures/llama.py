@@ -16,6 +16,7 @@ from jaxinfer.models.decoder import Decoder
 from jaxinfer.models.feed_forward import FeedForward, gated_mlp
 from jaxinfer.models.layers import Norm, norm_scale
 from jaxinfer.models.rope import read_rope
+from jaxinfer.models.vision.siglip import SMOLVLM_TOWER
 
 
 def rms_norm(config: ModelConfig, scope: str, width: int | None = None) -> Norm:
@@ -71,4 +72,5 @@ LLAMA = Architecture(
     build,
     {"max_position_embeddings": 2048},
     gguf=GgufDialect("llama", gguf_config, restore=partial(split_qkv, paired_rotary_rows=True)),
+    towers=(SMOLVLM_TOWER,),
 )

@@ -1,6 +1,7 @@
 """Qwen3.5 to 3.8: Gated DeltaNet in most layers, gated attention in the rest, and norms that are stored less one."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from jaxinfer.models.architecture import Architecture
@@ -8,13 +9,14 @@ from jaxinfer.models.architectures.qwen3_5_files import SAFETENSORS_NAMES, gguf_
 from jaxinfer.models.attention import Attention
 from jaxinfer.models.block import Block
 from jaxinfer.models.blocks import AttentionBlock, Embedding, FeedForwardBlock, Head
-from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.config import ModelConfig, rope_section
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.models.delta_net import GatedDeltaNet
 from jaxinfer.models.feed_forward import gated_mlp
 from jaxinfer.models.layers import Norm, norm_scale
 from jaxinfer.models.mtp import mtp_decoder
 from jaxinfer.models.rope import read_rope
+from jaxinfer.models.vision.qwen import QWEN_TOWER
 
 SecondHalf = Callable[[ModelConfig, str, int, Norm], list[Block]]
 """Makes what follows a layer's attention, from its scope, the layer's index and its norm."""
@@ -28,7 +30,12 @@ def gated_attention(config: ModelConfig, scope: str) -> Attention:
     """M-RoPE gives a text token the same position on every axis, which is plain RoPE."""
     norms = [offset_norm(config, f"{scope}.{name}_norm", config.head_dim) for name in "qk"]
     bias = config.fields.switch("attention_bias")
-    return Attention(config, scope, read_rope(config), qkv_bias=bias, output_bias=bias, qk_norms=norms, gated=True)
+    parameters = rope_section(config.fields)
+    sections = parameters.items("mrope_section") or [11, 11, 10]
+    if len(sections) < 3 or not all(isinstance(pairs, int) for pairs in sections):
+        parameters.reject("mrope_section", "three whole numbers")
+    rope = replace(read_rope(config), grid_pairs=(sections[1], sections[2]))
+    return Attention(config, scope, rope, qkv_bias=bias, output_bias=bias, qk_norms=norms, gated=True)
 
 
 def dense_half(config: ModelConfig, scope: str, index: int, norm: Norm) -> list[Block]:
@@ -91,6 +98,7 @@ QWEN3_5 = Architecture(
     safetensors=SAFETENSORS_NAMES,
     gguf=gguf_dialect("qwen35", "qwen3_5_text"),
     mtp=build_mtp,
+    towers=(QWEN_TOWER,),
     optional_tensors=("mtp.",),
     context_extension="YaRN",
 )

@@ -72,6 +72,8 @@ def _split_by_key_head(
 def _config(model_type: str, keys: Metadata, tensors: Tensors) -> Config:
     config = unrotated_config(keys, tensors)
     config |= rope_config(keys, tensors, config["head_dim"])
+    if (sections := keys.numbers("rope.dimension_sections", None)) is not None:
+        config["rope_scaling"] = {**(config["rope_scaling"] or {}), "mrope_section": sections.tolist()[:3]}
     mtp_layers = keys.integer("nextn_predict_layers", 0, most=config["num_hidden_layers"] - 1)
     layers = range(config["num_hidden_layers"] - mtp_layers)
     value_heads = keys.integer("ssm.time_step_rank", least=1)

@@ -55,6 +55,7 @@ Attention read_call(const void* record, const Buffer* operands) {
   }
   if (call.has_sinks) call.sinks = floats();
   if (call.bias_extent) call.relative_bias = floats();
+  if (call.has_horizons) call.horizons = static_cast<const int32_t*>(next->data);
   return call;
 }
 
@@ -77,10 +78,15 @@ const char* list_runs(const Attention& call, const Buffer* operands, std::vector
     if (std::any_of(pages, pages + (context - 1) / entry_tokens + 1, outside_pool)) return "a page is outside the pool";
 
     const int position = context - (end - start), queries = (end - start) * group;
+    for (int row = start, least = 0; call.has_horizons && row < end; least = call.horizons[row++]) {
+      const int horizon = call.horizons[row];
+      if (horizon < std::max(least, position + row - start) || horizon >= context) return "a horizon is out of place";
+    }
     for (int first = 0; first < queries; first += kMaxTaskQueries) {
       const int count = std::min(kMaxTaskQueries, queries - first);
       const int first_key = std::max(0, position + first / group - call.window + 1);
-      const int end_key = position + (first + count - 1) / group + 1;
+      const int last_row = (first + count - 1) / group;
+      const int end_key = (call.has_horizons ? call.horizons[start + last_row] : position + last_row) + 1;
       runs.push_back({{pages, 0, start, position, first, count, first_key, end_key}});
     }
   }

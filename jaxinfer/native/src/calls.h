@@ -6,7 +6,7 @@
 namespace jaxinfer {
 
 // Raise it here and in calls.py with any change to the records: a checkout may find a library built from older sources.
-constexpr int kRecordVersion = 7;
+constexpr int kRecordVersion = 8;
 
 constexpr int kTileOutputs = 64;
 constexpr int kBlockInputs = 32;
@@ -86,8 +86,8 @@ struct MatmulRecord {
   int32_t weights;
 };
 
-// Operands: queries, page table, query starts, context lengths, keys, values, an int8 cache's two scales, the sinks and
-// the relative bias. A latent cache has no values, nor their scales.
+// Operands: queries, page table, query starts, context lengths, keys, values, an int8 cache's two scales, the sinks,
+// the relative bias and the horizons. A latent cache has no values, nor their scales.
 struct AttentionRecord {
   int32_t tokens;
   int32_t heads;
@@ -102,6 +102,7 @@ struct AttentionRecord {
   int32_t is_latent;
   int32_t has_sinks;
   int32_t bias_extent;
+  int32_t has_horizons;
   Storage storage;
   float scale;
   float soft_cap;  // Zero for none.

@@ -67,6 +67,7 @@ struct Attention : AttentionRecord {
   const float* value_scales;
   const float* sinks;
   const float* relative_bias;
+  const int32_t* horizons;
 };
 
 // Up to kMaxTaskQueries queries of one sequence and KV head, over a range of keys.

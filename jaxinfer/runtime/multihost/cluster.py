@@ -83,7 +83,8 @@ class Cluster:
     def _message_for(self, chunk: Chunk) -> list[Any]:
         start, tables = chunk.first_position, self.layout.model.decoder.tables
         earlier_ids = chunk.known_ids[max(start - max((table.look_back for table in tables), default=0), 0) : start]
-        return [list(chunk.token_ids), start, list(map(list, chunk.page_tables)), chunk.unsettled, list(earlier_ids)]
+        pages = list(map(list, chunk.page_tables))
+        return [list(chunk.token_ids), start, pages, chunk.unsettled, list(earlier_ids), chunk.adapter_slot]
 
     def give_up(self, cause: BaseException) -> None:
         """After a failed step the hosts are out of step, and the next collective would add up unrelated numbers."""
@@ -133,7 +134,9 @@ class Cluster:
         self._inbox.put(error)
 
 
-def _chunk_from(token_ids: list[int], start: int, pages: list[list[int]], unsettled: int, earlier: list[int]) -> Chunk:
+def _chunk_from(
+    token_ids: list[int], start: int, pages: list[list[int]], unsettled: int, earlier: list[int], adapter_slot: int
+) -> Chunk:
     """Of the ids before the chunk, only those that a table looks back at are sent."""
     known_ids = [0] * (start - len(earlier)) + earlier if earlier else []
-    return Chunk(token_ids, start, pages, unsettled, known_ids=known_ids)
+    return Chunk(token_ids, start, pages, unsettled, known_ids=known_ids, adapter_slot=adapter_slot)

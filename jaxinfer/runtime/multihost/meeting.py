@@ -12,7 +12,7 @@ import jax
 
 from jaxinfer import __version__
 from jaxinfer.errors import EngineError, UsageError
-from jaxinfer.models.description import weights_of
+from jaxinfer.models.stored_weights import weights_of
 from jaxinfer.models.weights import Matrix
 from jaxinfer.options import EngineOptions
 from jaxinfer.planner.layout import Layout

@@ -15,8 +15,8 @@ import numpy as np
 
 from jaxinfer.errors import CheckpointError
 from jaxinfer.formats.checkpoint import StoredTensor
-from jaxinfer.models.description import ModelDescription
 from jaxinfer.models.sharding import Division, MatrixShards, Sharded, divide
+from jaxinfer.models.stored_weights import StoredWeights
 from jaxinfer.models.weights import Matrix, Vector, Weight
 from jaxinfer.native.threads import thread_count
 from jaxinfer.options import LOAD_TIME_QUANTIZATIONS, EngineOptions
@@ -40,17 +40,15 @@ Pieces = dict[int, np.ndarray]
 """An array, by each device's position in its group."""
 
 
-def fetch_checkpoint(description: ModelDescription) -> None:
+def fetch_checkpoint(description: StoredWeights) -> None:
     if description.checkpoint.missing_weights:
         raise CheckpointError(description.checkpoint.missing_weights)
     description.checkpoint.fetch()
 
 
 @contextmanager
-def reading_weights(
-    description: ModelDescription, group: DeviceGroup, options: EngineOptions
-) -> Iterator["WeightReader"]:
-    total_bytes = sum(part.unshared_bytes for part in description.parts(group.size))
+def reading_weights(description: StoredWeights, group: DeviceGroup, options: EngineOptions) -> Iterator["WeightReader"]:
+    total_bytes = description.weight_bytes(group.size)
     started_at = time.monotonic()
     pool = ThreadPoolExecutor(_thread_count(), "jaxinfer-load")
     try:
@@ -69,6 +67,12 @@ def reading_weights(
         logger.warning("Quantizing took %d s. To do it only once, run `%s` and load OUT.", seconds, command)
 
 
+@contextmanager
+def reading_quietly(description: StoredWeights, group: DeviceGroup) -> Iterator["WeightReader"]:
+    with ThreadPoolExecutor(_thread_count(), "jaxinfer-load") as pool:
+        yield WeightReader(description, group, pool, lambda read_bytes: None)
+
+
 def _thread_count() -> int:
     return min(thread_count(), MOST_LOADING_THREADS)
 
@@ -78,7 +82,7 @@ class WeightReader:
 
     def __init__(
         self,
-        description: ModelDescription,
+        description: StoredWeights,
         group: DeviceGroup,
         pool: ThreadPoolExecutor,
         advance: Callable[[int], None],

@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
@@ -83,6 +84,24 @@ class WeightStore:
         if self._files:
             self._make_slots()
 
+    def reload_adapters(self, reader: WeightReader) -> None:
+        """The old factors go before the new ones come, so the two never need room together."""
+
+        def by_source(stage: Stage) -> dict[int, Weights]:
+            counts = (structure.num_leaves for structure in stage.blueprint.weights.children())
+            arrays = iter(self._held.pop(stage))
+            own = [tuple(islice(arrays, count)) for count in counts]
+            return {at: own[at] for at, source in enumerate(stage.sources) if source.role != "adapter"}
+
+        stages = [stage for stage in self._held if any(source.role == "adapter" for source in stage.sources)]
+        kept, loaded = {stage: by_source(stage) for stage in stages}, Loaded()
+        for stage in stages:
+            for at, source in enumerate(stage.sources):
+                if at not in kept[stage]:
+                    key = source, self._homes[stage]
+                    kept[stage][at] = loaded[key] = loaded.get(key) or self._load(*key, stage, reader)
+            self._held[stage] = tuple(array for at in range(len(stage.sources)) for array in kept[stage][at])
+
     def hold(self, stage: Stage, arrays: Iterable[Pieces]) -> None:
         """Takes a stage that another has read. What is written to them later shows in a stage that is in RAM."""
         home, held = self._devices.at(stage.home), []
@@ -156,7 +175,7 @@ class WeightStore:
             placed = tuple(reader.place_stack(weight, home, in_host_memory=self._layout.platform == "cpu"))
         else:
             arrays = reader.read(weight)
-            if self._pins and self._layout.is_streamed(stage.first_part):
+            if self._pins and self._layout.is_streamed(stage.first_part) and weight.role != "adapter":
                 self._pins.pin(piece for pieces in arrays for piece in pieces.values())
             placed = tuple(jax.tree.leaves(reader.place(weight, home, arrays)))
         self._ledger.track(home, placed)

@@ -11,7 +11,8 @@ from jaxinfer.errors import RequestError
 from jaxinfer.serve import limits
 from jaxinfer.serve.body import Shape, validate
 from jaxinfer.serve.wire import Json
-from jaxinfer.text.messages import DEFINED_IN_MESSAGES, SENT_AS, text_of_part, text_of_result
+from jaxinfer.text.image_parts import is_image
+from jaxinfer.text.messages import DEFINED_IN_MESSAGES, IS_REPLAYED, SENT_AS, text_of_part, text_of_result
 
 
 class Tool(Shape):
@@ -85,8 +86,21 @@ def join_neighbours(messages: Sequence[Json]) -> list[Json]:
     joined: list[Json] = []
     for role, group in groupby(messages, lambda each: each.keys() <= {"role", "content", SENT_AS} and each["role"]):
         run = list(group)
-        joined += [run[0] | {"content": "\n".join(each["content"] for each in run)}] if role else run
+        joined += (
+            [run[0] | {"content": _content([part for each in run for part in _parts(each["content"])])}]
+            if role
+            else run
+        )
     return joined
+
+
+def _parts(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [content]
+
+
+def _content(parts: list[Any]) -> str | list[Any]:
+    """It stays a list only if it has images."""
+    return "\n".join(parts) if all(isinstance(part, str) for part in parts) else parts
 
 
 def _read_tool(tool: Any, where: str) -> Tool:
@@ -100,9 +114,10 @@ def _read_tool(tool: Any, where: str) -> Tool:
 
 def _translate(message: Message, toolbox: Toolbox, sent_as: str) -> Iterator[Json]:
     """Each tool result becomes a message of its own, ahead of the user's text."""
-    blocks = message.content if isinstance(message.content, list) else [message.content]
+    blocks = _parts(message.content)
     has_results = any(isinstance(block, dict) and block.get("type") == "tool_result" for block in blocks)
-    texts, thoughts, calls = [], [], []
+    texts: list[Any] = []
+    thoughts, calls = [], []
     for index, block in enumerate(blocks):
         where = f"{sent_as}.content.{index}"
         match block:
@@ -129,6 +144,8 @@ def _translate(message: Message, toolbox: Toolbox, sent_as: str) -> Iterator[Jso
                 texts.append(f"[The tool {name} is no longer available.]")
             case {"type": "text" | "thinking" | "tool_use" | "tool_result" | "tool_addition" | "tool_removal" as kind}:
                 raise RequestError(f"{where} is a {kind} block with a field missing or of the wrong type.")
+            case {"type": "image"}:
+                texts.append(block | {SENT_AS: where, IS_REPLAYED: has_results})
             case {"type": str()} if has_results:  # Clients also put what a tool read beside its result.
                 texts.append(text_of_result([block], where))
             case {"type": _}:
@@ -138,10 +155,10 @@ def _translate(message: Message, toolbox: Toolbox, sent_as: str) -> Iterator[Jso
     if texts or calls or thoughts or not has_results:
         extras = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
         given = {key: extras[key] for key in extras if extras[key]}
-        yield {"role": message.role, "content": "\n".join(texts), SENT_AS: sent_as, **given}
+        yield {"role": message.role, "content": _content(texts), SENT_AS: sent_as, **given}
 
 
-def _result(block: Json, toolbox: Toolbox, where: str) -> str:
+def _result(block: Json, toolbox: Toolbox, where: str) -> str | list[Any]:
     def expanded(part: Any) -> Any:
         match part:
             case {"type": "tool_reference", "tool_name": str(name)}:
@@ -149,5 +166,7 @@ def _result(block: Json, toolbox: Toolbox, where: str) -> str:
         return part
 
     content = block.get("content")
+    if isinstance(content, list) and any(map(is_image, content)):
+        return ["Error:"] * bool(block.get("is_error")) + list(map(expanded, content))
     text = text_of_result(list(map(expanded, content)) if isinstance(content, list) else content, f"{where}.content")
     return f"Error: {text}" if block.get("is_error") else text

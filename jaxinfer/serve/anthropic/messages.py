@@ -35,7 +35,7 @@ async def create_message(exchange: Exchange, request: MessagesRequest) -> Json |
         "id": f"msg_{secrets.token_hex(12)}",
         "type": "message",
         "role": "assistant",
-        "model": exchange.service.model_names[0],
+        "model": exchange.model_name,
         "content": [],
         **_NOT_ENDED,
         "usage": _usage(exchange.usage),

@@ -11,7 +11,7 @@ import aiohttp
 
 from jaxinfer.options import ServerOptions
 from jaxinfer.planner.fleet_plan import FleetPlan
-from jaxinfer.serve.errors import HttpError
+from jaxinfer.serve.errors import unknown_model
 from jaxinfer.serve.front.affinity import Affinity
 from jaxinfer.serve.front.process import Job, ModelProcess
 from jaxinfer.serve.front.residency import Model, Residency
@@ -35,10 +35,11 @@ class Fleet:
         self.by_name = {
             name: model
             for job, model in zip(jobs, self.residency.models, strict=True)
-            for name in job.server.served_model_name
+            for name in (*job.server.served_model_name, *dict(job.engine.lora_modules))
         }
         self.model_names: tuple[str, ...] = (", ".join(model.name for model in plan.models),)
         """For the line that says what is served."""
+        self.takes_images = any(model.takes_images for model in plan.models)
         self.started_at = int(time.time())
         self.memory = MemoryPool(plan.request_bytes)
         self.affinity = Affinity()
@@ -60,8 +61,7 @@ class Fleet:
         if not name or len(models) == 1:
             return models[0]
         if not isinstance(name, str) or name not in self.by_name:
-            message = f"There is no model {name!r:.100}. This server has {', '.join(self.by_name)}."
-            raise HttpError(404, message, code="model_not_found", param="model")
+            raise unknown_model(name, self.by_name)
         return self.by_name[name]
 
     def close(self) -> None:

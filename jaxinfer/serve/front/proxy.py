@@ -82,7 +82,7 @@ class Proxy:
 
     async def _answer(self, reply: "_Reply", hold: Hold) -> None:
         request, fleet = reply.request, self._fleet
-        body = bytes(await read_body(request, hold))
+        body = bytes(await read_body(request, hold, takes_images=fleet.takes_images))
         if request.method != "POST":
             await unless(self._retrieve(reply), reply.hang_up())
             return

@@ -86,6 +86,8 @@ class FrontStatus:
             "created": self._fleet.started_at,
             "owned_by": "jaxinfer",
             "max_model_len": min(plan["max_model_len"] for plan in plans),
+            "takes_images": model.planned.takes_images,
+            **({"parent": model.planned.name} if name in plans[0]["adapters"] else {}),
             "root": model.planned.name,
             "task": plans[0]["task"],
             "state": model.state,

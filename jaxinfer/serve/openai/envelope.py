@@ -15,7 +15,7 @@ class Envelope:
         self._head = {
             "id": f"{id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": exchange.service.model_names[0],
+            "model": exchange.model_name,
         }
 
     def whole(self, kind: str, choices: list[Json]) -> Json:

@@ -4,6 +4,7 @@ import { lastReply, skippedOn } from "./context.js";
 import { add, branchOf, hooks, remove, save } from "./conversations.js";
 import { byId, formatCount, onButtons, plural } from "./dom.js";
 import { copy, exportChat } from "./export.js";
+import { hasImages, isReadingImages, takeImages } from "./images.js";
 import { notify } from "./notices.js";
 import { served, watchServer } from "./panel.js";
 import { answer, running, stop } from "./replies.js";
@@ -44,6 +45,7 @@ function draw() {
 function drawControls(path, run) {
   byId("stop").hidden = !run;
   byId("send").ariaDisabled = String(Boolean(run));
+  byId("attach").hidden = !served.takesImages;
   byId("export").hidden = !path.length;
 
   const measured = path.findLast(({ promptTokens }) => promptTokens);
@@ -103,9 +105,9 @@ const tidied = (text) => text.replace(/^\s*\n/, "").trimEnd();
 
 function send() {
   const content = tidied(input.value);
-  if (!content || !canAsk()) return;
+  if (!(content || hasImages()) || isReadingImages() || !canAsk()) return;
   draft.set((input.value = ""));
-  ask([...branch.path, add({ role: "user", content }, branch.path.at(-1))]);
+  ask([...branch.path, add({ role: "user", content, images: takeImages() }, branch.path.at(-1))]);
   focusInput();
 }
 
@@ -129,9 +131,9 @@ function cancelEditing() {
 function saveEdit(box) {
   const content = tidied(box.value);
   if (!content || !canAsk()) return;
-  const { role, chat, model, skipped, system } = editing;
+  const { role, chat, images, model, skipped, system } = editing;
   const before = branch.path.slice(0, indexOf(box));
-  if (role === "user") ask([...before, add({ role, content }, before.at(-1), chat)]);
+  if (role === "user") ask([...before, add({ role, content, images }, before.at(-1), chat)]);
   else open(add({ role, content, model, skipped, system, status: "edited" }, before.at(-1), chat));
 }
 

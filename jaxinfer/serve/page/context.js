@@ -13,11 +13,18 @@ export const systemOn = (path) => path.findLast(({ system }) => system !== undef
 
 /** A question with no answer is sent too, since the server joins turns where a template needs that. */
 export function isSent(path, index, skipped) {
-  return index >= skipped && Boolean(path[index].content) && path[index + 1]?.status !== "oversized";
+  const { content, images } = path[index];
+  return index >= skipped && Boolean(content || images) && path[index + 1]?.status !== "oversized";
+}
+
+function asSent({ role, content, images }) {
+  if (!images) return { role, content };
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role, content: content ? [...parts, { type: "text", text: content }] : parts };
 }
 
 export function historyOf(path, system, skipped = 0) {
-  const turns = path.filter((_, index) => isSent(path, index, skipped)).map(({ role, content }) => ({ role, content }));
+  const turns = path.filter((_, index) => isSent(path, index, skipped)).map(asSent);
   return system ? [{ role: "system", content: system }, ...turns] : turns;
 }
 

@@ -1,6 +1,7 @@
 // The saved chats. A chat is a tree of messages: an edit, a new reply or another tab adds a branch and erases nothing.
 
 import { plural } from "./dom.js";
+import { isImage } from "./images.js";
 import { notify } from "./notices.js";
 import { Shelf } from "./storage.js";
 
@@ -49,6 +50,7 @@ function parse(id, text) {
       typeof time === "number" &&
       !Number.isNaN(new Date(time).getTime());
     for (const [field, type] of Object.entries(OPTIONAL)) if (typeof message[field] !== type) delete message[field];
+    if (!Array.isArray(message.images) || !message.images.every(isImage)) delete message.images;
     return isWhole ? { ...message, id } : null;
   } catch {
     return null;

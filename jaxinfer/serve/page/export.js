@@ -37,13 +37,14 @@ function download(name, type, text) {
 /** The branch on screen, as Markdown. */
 export function exportChat({ path }) {
   const title = titleOf(path[0]);
-  const sections = path.flatMap(({ role, content, reasoning, model }, index) => {
+  const sections = path.flatMap(({ role, content, reasoning, model, images = [] }, index) => {
     const newSystem = role === "user" && path[index + 1]?.system;
-    if (!content && !reasoning) return [];
+    if (!content && !reasoning && !images.length) return [];
     return [
       ...(newSystem ? ["## System", newSystem] : []),
       role === "user" ? "## You" : `## ${model ?? "Assistant"}`,
       reasoning && reasoning.trim().replace(/^/gm, "> "),
+      ...images.map((url) => `![image](${url})`),
       content,
     ];
   });

@@ -11,23 +11,25 @@ const POLL = { seconds: 5 };
 const STATES = { silent: "not answering", locked: "needs its key" };
 const FIGURES = ["speed", "cache", "running", "waiting", "hits"];
 
-/** The `model` and its `context`, as last heard, and whether it `mayBeLoading` when it is next asked. */
+/** The `model` as last heard: its `context`, and whether it `takesImages`, `isAdapter` or `mayBeLoading`. */
 export const served = {};
 const choice = tabText("model");
 const speeds = Array(HISTORY_SECONDS).fill(0);
 
 /** The options of a call to the model that is picked. A plain server needs no name. */
 export function toServed(body, signal) {
-  const { model, mayBeLoading } = served;
-  return { body: mayBeLoading ? { ...body, model } : body, signal, mayBeLoading };
+  const { model, mayBeLoading, isAdapter } = served;
+  return { body: mayBeLoading || isAdapter ? { ...body, model } : body, signal, mayBeLoading };
 }
 
 /** Only a server of several models says what each is for. Other names of one model are left out. */
 function showModels(listed, onServed) {
-  const chatting = listed.filter(({ id, root, task }) => task === "generate" && id === root);
+  const isOwnName = ({ id, root, task }, index) => (root ? task === "generate" && id === root : index === 0);
+  const chatting = listed.filter((model, index) => model.parent || isOwnName(model, index));
   const show = (name) => {
-    const { id, max_model_len: context, state } = chatting.find(({ id }) => id === name) ?? chatting[0] ?? listed[0];
-    Object.assign(served, { model: id, context, mayBeLoading: state !== undefined });
+    const picked = chatting.find(({ id }) => id === name) ?? chatting[0] ?? listed[0];
+    const { id, max_model_len: context, state, parent, takes_images: takesImages } = picked;
+    Object.assign(served, { model: id, context, mayBeLoading: state !== undefined, isAdapter: !!parent, takesImages });
     byId("model").title = id;
     byId("context").textContent = `${formatCount(context)}-token context`;
   };

@@ -2,6 +2,7 @@
 
 import { isSent, skippedOn } from "./context.js";
 import { button, byId, element, keepingSelection, patch, plural } from "./dom.js";
+import { thumbnail } from "./images.js";
 import { renderMarkdown } from "./markdown.js";
 import { served } from "./panel.js";
 
@@ -60,7 +61,9 @@ function article(view) {
   if (view.isEditing) return element("article", { className: "editing" }, editor(message));
   const className = message.role + (view.isLeftOut ? " left-out" : "");
   if (message.role === "user") {
-    return element("article", { className }, element("div", { className: "body" }, message.content), actions(view));
+    const images = message.images && element("div", { className: "images" }, ...message.images.map(thumbnail));
+    const body = message.content && element("div", { className: "body" }, message.content);
+    return element("article", { className }, images, body, actions(view));
   }
   const summary = element("summary", {}, isRunning && !message.content ? "Reasoning…" : "Reasoning");
   return element(

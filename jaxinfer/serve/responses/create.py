@@ -38,7 +38,7 @@ class ResponseCreation:
         exchange.hold_bytes(items_bytes(inputs or ()), "its stored copy")
         [reader] = await start_turn(exchange, reading.conversation, params)
 
-        settings = {"model": exchange.service.model_names[0], **request.settings(reading.tools)}
+        settings = {"model": exchange.model_name, **request.settings(reading.tools)}
         packs_reasoning = "reasoning.encrypted_content" in request.include
         writer = ResponseWriter(settings, reading.toolbox, packs_reasoning=packs_reasoning)
         reply = _Reply(exchange, reader, writer, self._store, inputs)

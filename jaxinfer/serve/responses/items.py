@@ -3,7 +3,7 @@
 import base64
 import secrets
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import groupby, starmap
 from typing import Any, Literal
 
 from pydantic import Field
@@ -12,7 +12,8 @@ from jaxinfer.errors import RequestError
 from jaxinfer.serve.body import Shape, Tools, validate
 from jaxinfer.serve.responses.tools import function_name
 from jaxinfer.serve.wire import Json
-from jaxinfer.text.messages import SENT_AS
+from jaxinfer.text.image_parts import is_image
+from jaxinfer.text.messages import SENT_AS, UnreadPartError
 
 ID_PREFIXES = {
     "message": "msg",
@@ -98,7 +99,8 @@ def read_item(given: Any, where: str) -> Json:
     fields = {"type": kind, **{name: value for name, value in item if value is not None}}
     if isinstance(item, Message):
         part = output_text if item.role == "assistant" else lambda text: {"type": "input_text", "text": text}
-        fields["content"] = list(map(part, _texts(item.content, f"{where}.content")))
+        parts = _parts(item.content, f"{where}.content", takes_images=item.role != "assistant")
+        fields["content"] = [part(each) if isinstance(each, str) else each for each in parts]
     elif isinstance(item, Reasoning):
         fields["summary"] = [{"type": "summary_text", "text": part.text} for part in item.summary]
         fields["content"] = [reasoning_text(part.text) for part in item.content]
@@ -122,7 +124,7 @@ def messages_of(items: list[Json], earlier: int) -> list[Json]:
     spoken = ((index, item) for index, item in enumerate(items, -earlier) if item["type"] != "additional_tools")
     for is_assistants, grouped in groupby(spoken, lambda pair: _is_assistants(pair[1])):
         run = list(grouped)
-        made = _assistant_messages([item for _, item in run]) if is_assistants else [_message(item) for _, item in run]
+        made = _assistant_messages([item for _, item in run]) if is_assistants else list(starmap(_message, run))
         for (index, item), message in zip(run, made, strict=False):
             messages.append(message | {SENT_AS: f"input.{index}" if index >= 0 else f"the stored item {item['id']}"})
     return messages
@@ -145,7 +147,11 @@ def _is_assistants(item: Json) -> bool:
     return item["type"] in ("reasoning", "function_call", "custom_tool_call") or item.get("role") == "assistant"
 
 
-def _message(item: Json) -> Json:
+def _message(index: int, item: Json) -> Json:
+    if item["type"] == "message" and any(map(is_image, item["content"])):
+        where = f"input.{index}" if index >= 0 else f"the stored item {item['id']}"
+        parts = [part | {SENT_AS: f"{where}.content.{at}"} for at, part in enumerate(item["content"])]
+        return {"role": item["role"], "content": parts}
     if item["type"] == "message":
         return {"role": item["role"], "content": _joined(item["content"])}
     return {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
@@ -183,7 +189,7 @@ def _joined(parts: list[Json]) -> str:
     return "\n".join(part["text"] for part in parts)
 
 
-def _texts(content: Any, where: str) -> Iterable[str]:
+def _parts(content: Any, where: str, *, takes_images: bool) -> Iterable[str | Json]:
     if isinstance(content, str):
         yield content
         return
@@ -195,7 +201,9 @@ def _texts(content: Any, where: str) -> Iterable[str]:
                 yield text
             case {"type": "refusal", "refusal": str(text)}:
                 yield text
+            case {"type": "input_image"} if takes_images:
+                yield {"detail": "auto", **part}
             case {"type": str(kind)} if kind not in ("input_text", "output_text", "text", "refusal"):
-                raise RequestError(f"{where}.{index} has type {kind!r:.40}, but this model reads only text.")
+                raise UnreadPartError(f"{where}.{index}", kind, "this model reads only text there.")
             case _:
                 raise RequestError(f'{where}.{index} must be {{"type": "input_text", "text": ...}}.')

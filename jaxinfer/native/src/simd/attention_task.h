@@ -26,6 +26,11 @@ struct Head {
   ALWAYS_INLINE int position(int query) const { return task.first_position + (task.first_query + query) / group(); }
   ALWAYS_INLINE int vector_bytes() const { return bytes_of(kStorage, call.head_dim); }
 
+  // The last key that a query sees.
+  ALWAYS_INLINE int horizon(int query) const {
+    return call.has_horizons ? call.horizons[task.first_token + (task.first_query + query) / group()] : position(query);
+  }
+
   // Among the batch's pairs of a token and a head.
   ALWAYS_INLINE int64_t row(int query) const {
     const int number = task.first_query + query;
@@ -142,7 +147,7 @@ void attend_few(const Head<kStorage> head, const PartialAttention& out, float* q
     }
     out.maxima[query] = kNoMaximum, out.totals[query] = 0;
     first_seen[query] = max(task.first_key, head.position(query) - call.window + 1);
-    end_seen[query] = min(task.end_key, head.position(query) + 1);
+    end_seen[query] = min(task.end_key, head.horizon(query) + 1);
   }
 
   alignas(kCacheLineBytes) float scores[kMaxFewQueries * kAttentionStepKeys];
@@ -231,15 +236,17 @@ struct alignas(kCacheLineBytes) QueryColumns {
   float maxima[kMaxTaskQueries];
   float totals[kMaxTaskQueries];
   int32_t positions[kMaxTaskQueries];
+  int32_t horizons[kMaxTaskQueries];
 };
 
 // Turns the scores of keys `first` to `end` into weights, for the queries of one vector.
 inline void weigh_columns(QueryColumns& state, int column, int first, int end, const Attention& call, float* sums) {
-  const Ints positions = load<Ints>(state.positions + column);
-  if (end - 1 > positions[0] || positions[kLanes - 1] - first >= call.window) {
+  const Ints positions = load<Ints>(state.positions + column), horizons = load<Ints>(state.horizons + column);
+  if (end - 1 > horizons[0] || positions[kLanes - 1] - first >= call.window) {
     for (int key = first; key < end; ++key) {
       float* scores = state.scores[key - first] + column;
-      store(scores, Words(positions - key) < uint32_t(call.window) ? load<Floats>(scores) : splat(kHidden));
+      const Ints is_seen = (horizons >= key) & (positions - key < call.window);
+      store(scores, is_seen ? load<Floats>(scores) : splat(kHidden));
     }
   }
   const Floats old_maxima = load<Floats>(state.maxima + column);
@@ -275,7 +282,8 @@ void attend_many(const Head<kStorage> head, const PartialAttention& out, float* 
     const int query = min(column, task.queries - 1);
     const float *source = head.query(query), factor = call.scale * kLog2E;
     for (int dim = 0; dim < head_dim; ++dim) queries[dim * kStride + column] = source[dim] * factor;
-    state.maxima[column] = kNoMaximum, state.totals[column] = 0, state.positions[column] = head.position(query);
+    state.maxima[column] = kNoMaximum, state.totals[column] = 0;
+    state.positions[column] = head.position(query), state.horizons[column] = head.horizon(query);
   }
 
   for (int first = task.first_key; first < task.end_key; first += kAttentionStepKeys) {

@@ -1,0 +1,1 @@
+"""Vision towers, which turn a tile's pixels into the vectors that stand for its tokens."""
