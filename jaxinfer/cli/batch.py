@@ -67,7 +67,7 @@ def run_batch(
     if survey and done.lines == survey.lines and options.nnodes == 1:
         with opened:  # That drops a torn line, and nothing is left for the model to do.
             return _exit_status(done)
-    plan, reported_at = shown_plan(checkpoint, options, survey and survey.job), time.monotonic()
+    plan, reported_at = shown_plan(checkpoint, options, survey and survey.job, is_command=True), time.monotonic()
     with load(plan, options, warm_up=False) as llm, opened as output:
         runner = _Runner(llm, reader, _seeds(options.seed, done.lines), reports_bad_lines=not survey)
         for record, is_success in runner.results(lines):

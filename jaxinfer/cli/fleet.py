@@ -87,7 +87,8 @@ def members_of(invocation: Invocation) -> list[Member]:
     given = {key: value for key, value in settings.items() if any(key in group.declared() for group in _GROUPS)}
     shared = {key: value for key, value in given.items() if key not in (*_BUDGETS, *_OF_ONE_MODEL)}
     first = {key: value for key, value in given.items() if key in _OF_ONE_MODEL}
-    first["data_parallel_size"] = several.data_parallel_size
+    if "data_parallel_size" in settings:
+        first["data_parallel_size"] = several.data_parallel_size
     entries = [*((name, {"model": model}) for name, model in several.add_model), *several.models]
     if invocation.model:
         names = ServerOptions.parse(served_model_name=first.get("served_model_name")).served_model_name
@@ -98,7 +99,7 @@ def members_of(invocation: Invocation) -> list[Member]:
     members, names_seen = [], set()
     for index, (name, own) in enumerate(entries):
         try:
-            member = _member(name, (first if index == 0 else {}) | own, shared, is_first=index == 0)
+            member = _member(name, own | (first if index == 0 else {}), shared, is_first=index == 0)
         except UsageError as error:
             raise UsageError(f"{name}: {error}") from None
         for each in (

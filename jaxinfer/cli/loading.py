@@ -26,10 +26,12 @@ def open_model(model: str, options: EngineOptions) -> "Checkpoint":
     return replace(checkpoint, load_tokenizer=cache(checkpoint.load_tokenizer))
 
 
-def shown_plan(model: "str | Checkpoint", options: EngineOptions, job: "Job | None" = None) -> "Plan":
+def shown_plan(
+    model: "str | Checkpoint", options: EngineOptions, job: "Job | None" = None, *, is_command: bool = False
+) -> "Plan":
     from jaxinfer.planner.api import plan_with
 
-    plan = plan_with(model, options, job, to_load=True)
+    plan = plan_with(model, options, job, to_load=True, is_command=is_command)
     tell(f"{plan}\n")
     plan.require_fit()
     return plan

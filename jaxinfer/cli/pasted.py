@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 # The plan suggests flags to append to a command, so ours may follow a pasted flag and override it.
 _SUGGESTED = ("max_model_len", "max_num_seqs", "kv_cache_dtype", "tensor_parallel_size")
-_OBJECTS = ("speculative_config", "default_chat_template_kwargs", "override_generation_config")
+_OBJECTS = ("speculative_config", "default_chat_template_kwargs", "override_generation_config", "limit_mm_per_prompt")
 
 
 class Setting(NamedTuple):

@@ -25,6 +25,7 @@ class ImageFeed:
         self._choices: dict[Choice, None] = {}
         """Those with images, the oldest first."""
         self._vectors: dict[bytes, np.ndarray] = {}
+        self.blocks_run = 0
         self._job: tuple[bytes, Generator[None, None, np.ndarray]] | None = None
 
     def add(self, choice: Choice) -> None:
@@ -42,6 +43,7 @@ class ImageFeed:
             self._job = None
         while missing := [digest for digest in wanted if digest not in self._vectors]:
             digest, steps = self._job = self._job or (missing[0], self._encoder.encode(wanted[missing[0]][1].pixels))
+            self.blocks_run += 1
             try:
                 next(steps)
             except StopIteration as done:

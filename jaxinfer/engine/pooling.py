@@ -170,7 +170,7 @@ class PoolingIntake:
             raise RequestError(f"dimensions is {params.dimensions}, and this model's vectors have {self.width}.")
         columns, limit = slice(params.dimensions or self.pooling.dimensions), self._limit(params)
         prompts = [each["prompt"] if _is_text_in_object(each) else each for each in prompts]
-        texts = {index: (prompt or "") + each for index, each in enumerate(prompts) if isinstance(each, str)}
+        texts = _prompted(prompt, {index: each for index, each in enumerate(prompts) if isinstance(each, str)}, meter)
         if len(texts) < len(prompts) and (params.prompt_name or params.instruction):
             raise RequestError("A prompt goes before a text, and not before token ids. Leave it out.")
         tokens = dict(zip(texts, self._tokenize(list(texts.values()), limit, meter), strict=True))
@@ -184,6 +184,8 @@ class PoolingIntake:
             if index not in texts:
                 tokens[index] = Tokens(PromptReader(self._vocabulary.require_tokenizer).prepare(each).token_ids)
             framed = self._fit(frame if index in texts else bare, [tokens.pop(index)], params, f"{noun} {index}")
+            if meter:
+                meter.keep(len(framed.token_ids))
             requests.append(self._request(framed, columns, skipped if index in texts else 0))
         return requests
 
@@ -200,7 +202,7 @@ class PoolingIntake:
                 )
         else:
             prompt = None
-        firsts = {query: (prompt or "") + query for query, _ in pairs}
+        firsts = _prompted(prompt, {query: query for query, _ in pairs}, meter)
         queries = dict(zip(firsts, self._tokenize(list(firsts.values()), limit, meter), strict=True))
         framed = []
         for index, ((query, document), tokens) in enumerate(
@@ -213,6 +215,8 @@ class PoolingIntake:
             framed.append(
                 Framed(whole, [0] * len(whole)) if whole and fits else self._fit(frame, parts, params, f"Pair {index}")
             )
+            if meter:
+                meter.keep(len(framed[-1].token_ids))
         return framed
 
     def _tokenize(self, texts: list[str], limit: int, meter: Meter | None) -> list[Tokens]:
@@ -265,6 +269,12 @@ class PoolingIntake:
         pooled = {"mean": slice(first, None), "cls": slice(first, first + 1), "last": slice(-1, None)}
         common = framed.token_ids, _NO_DRAW, 1, 0, None, self._vocabulary, RequestMetrics(time.monotonic())
         return PoolingRequest(None, *common, types=framed.types, pooled=pooled[self.pooling.mode], columns=columns)
+
+
+def _prompted(prompt: str | None, texts: dict[Any, str], meter: Meter | None) -> dict[Any, str]:
+    if prompt and meter:
+        meter.copy(len(prompt) * len(texts))
+    return {key: (prompt or "") + text for key, text in texts.items()}
 
 
 def _listed(prompts: Any) -> list[Any]:

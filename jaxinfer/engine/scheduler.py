@@ -164,17 +164,18 @@ class Scheduler(Generic[S]):
         # A pipeline is kept full by giving each of its steps a share of the decodes.
         share = -(-len(self.running) // self._pipeline_depth)
         decoding = [each for each in ready if each.length - each.computed == 1 and not each.is_held][:share]
-        spans, spent = [], 0
+        spans, spent, reserved = [], 0, self._indivisible_tokens(ready)
         for sequence in decoding:
             # A sequence can give up its pages only once it has no step in flight.
             if self._short_of_pages and sequence.steps_in_flight and sequence is self._first_to_yield():
                 continue
-            if span := self._advance(sequence, 1, self.token_budget - spent):
+            if span := self._advance(sequence, 1, self.token_budget - reserved - spent):
                 spans.append(span)
                 spent += span.replayed + 1
         readers = [each for each in ready if each in self.running and each.length - each.computed > 1]
         if readers or self._may_start_beside(readers):
             budget = min(self.token_budget, pace(spans)) if pace else self.token_budget
+            budget = max(budget, spent + bool(reserved))
             self._withheld = self.token_budget - budget
             spans += self._read_prompts(readers, budget - spent)
         return spans
@@ -243,6 +244,15 @@ class Scheduler(Generic[S]):
                 return sequence
             self._preempt(sequence)
         return None
+
+    def _indivisible_tokens(self, ready: list[S]) -> int:
+        """What the oldest prompt must take in one step, if that is several tokens. Decodes leave it so much room."""
+        reader = next((each for each in ready if each.lag > 1), None) if self._reach else None
+        if reader is None or self._reach is None:
+            return 0
+        start = reader.computed
+        tokens = self._reach(reader, start, start + 1, start + self.token_budget) - start
+        return tokens if tokens > 1 else 0
 
     def _is_restoring(self, sequence: S) -> bool:
         return self._disk is not None and self._disk.is_restoring(sequence)

@@ -64,7 +64,7 @@ class _Flight:
     pending: Pending
     submit_time: float
     submit_seconds: float
-    compilations: int
+    interruptions: int
 
 
 class StepLoop:
@@ -226,7 +226,7 @@ class StepLoop:
         chunks, readouts, counts, waiting = self._fill(spans)
         tokens = sum([len(chunk.token_ids) for chunk in chunks])
         may_be_followed = not self._runs_ahead or waiting <= _MOST_WAITING_SHARE * len(spans)
-        started, compilations = time.perf_counter(), compilation_count()
+        started, interruptions = time.perf_counter(), self._interruptions()
         step = Step(chunks, readouts, *self._scheduler.take_moves())
         if not (chunks or step.swap_out or step.swap_in):
             return False
@@ -237,9 +237,13 @@ class StepLoop:
             return False
         seconds = time.perf_counter() - started
         self._flights.append(
-            _Flight(step, spans, counts, tokens, may_be_followed, pending, started, seconds, compilations)
+            _Flight(step, spans, counts, tokens, may_be_followed, pending, started, seconds, interruptions)
         )
         return True
+
+    def _interruptions(self) -> int:
+        """It grows with all that spoils the timing of a step."""
+        return compilation_count() + (self._images.blocks_run if self._images else 0)
 
     def _fill(self, spans: list[Span[Choice]]) -> tuple[list[Chunk], list[Readout], list[int], int]:
         """The chunks, their readouts, how many each has, and how many sequences must wait for what they draw."""
@@ -285,12 +289,12 @@ class StepLoop:
         self._last_finish_time, self._failures_in_a_row = now, 0
         self._submit_blocks = flight.submit_seconds > _BLOCKING_SHARE * seconds
         self._mask_wait_seconds = max(_LEAST_MASK_WAIT_SECONDS, _MASK_WAIT_SHARE * seconds)
-        self._tower_seconds = max(_LEAST_TOWER_SECONDS, seconds)
         self._totals["steps_total"] += 1
         self._totals["dispatch_seconds_total"] += flight.submit_seconds
         self._totals["wait_seconds_total"] += now - started
-        if flight.spans and compilation_count() == flight.compilations:
+        if flight.spans and self._interruptions() == flight.interruptions:
             self._costs.record(flight.tokens, seconds)
+            self._tower_seconds = max(_LEAST_TOWER_SECONDS, seconds)
         self._accept(flight, results)
         if self._speculator:
             self._speculator.observe(flight.step, flight.spans, flight.pending)

@@ -47,6 +47,8 @@ def open_files(
     def is_complete(location: Location, checkpoint: Checkpoint) -> bool:
         if checkpoint.adapter_folder:
             return True
+        if options.insists_on_images and not checkpoint.towers:  # The hub may have an mmproj that was never fetched.
+            return False
         has_tokenizer = bool(options.tokenizer or _has_tokenizer(location))
         return has_tokenizer and not checkpoint.missing_weights and not may_lack_settings(checkpoint.config)
 

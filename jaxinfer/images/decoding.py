@@ -2,19 +2,31 @@
 
 import base64
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from jaxinfer.errors import RequestError
 from jaxinfer.images.limits import MAX_IMAGE_BYTES, MAX_PIXELS, MAX_SIDE, too_many_bytes
 from jaxinfer.images.tiles import Size
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+_DATA_URL = re.compile(r"DATA:(?:IMAGE/([^;,]*))?")
 _WHITE = (255, 255, 255)
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class SentImage(NamedTuple):
@@ -28,6 +40,16 @@ class SentImage(NamedTuple):
         is_web = isinstance(self.source, str) and self.source[:8].lower().startswith(("http://", "https://"))
         return str(self.source) if is_web else None
 
+    def may_be_read(self, domains: Collection[str]) -> bool:
+        """By what it says of itself: it is data of a type that is read, or it is on one of these hosts."""
+        if not isinstance(self.source, str):
+            return isinstance(self.source, bytes | Image.Image)
+        if address := self.web_address:
+            with suppress(ValueError):
+                return urlsplit(address).hostname in domains
+        match = _DATA_URL.match(self.source[:200].upper())
+        return bool(match) and match[1] in (None, "JPG", *_FORMATS)  # type: ignore[index]
+
 
 def measure(sent: SentImage) -> Size:
     """From the header alone, so before any rotation."""
@@ -38,7 +60,8 @@ def decode(sent: SentImage) -> Image.Image:
     """Of an animation, the first frame. What is transparent becomes white, as in transformers."""
     image = _opened(sent)
     with _refusing_damage(sent):
-        image = ImageOps.exif_transpose(image)
+        image.load()
+        image = _upright(image)
         if image.mode.startswith("I;16"):  # Pillow's own conversion would clip these to 255.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if not image.has_transparency_data:
@@ -47,6 +70,14 @@ def decode(sent: SentImage) -> Image.Image:
         canvas = Image.new("RGB", image.size, _WHITE)
         canvas.paste(image, mask=image)
         return canvas
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` also writes the tags anew, which fails on the odd ones that cameras leave."""
+    turn = None
+    with suppress(Exception):
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
 def _opened(sent: SentImage) -> Image.Image:

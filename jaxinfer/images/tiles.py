@@ -52,9 +52,8 @@ class ImageFormat:
     """RoPE counts a tile's tokens by row and by column."""
 
     def tokens_of(self, cut: Cut) -> int:
-        return sum(each.size.width * each.size.height for each in cut.pieces if isinstance(each, View)) // (
-            self.token_side**2
-        )
+        sizes = (each.size for each in cut.pieces if isinstance(each, View))
+        return sum((width // self.token_side) * (height // self.token_side) for width, height in sizes)
 
     def pieces_of(self, image: "Image") -> Iterator["str | np.ndarray"]:
         """The markup, and the pixels of each tile."""
@@ -64,11 +63,11 @@ class ImageFormat:
         for piece in cut.pieces:
             if isinstance(piece, str):
                 yield piece
-            elif piece.corner is None:
-                yield np.asarray(image.resize(piece.size, self.resample))
-            else:
-                (left, top), (width, height) = piece.corner, piece.size
-                yield np.asarray(image.crop((left, top, left + width, top + height)))
+                continue
+            source = image.resize(piece.size, self.resample) if piece.corner is None else image
+            # As a convolution does, this drops the pixels past the last whole patch.
+            (left, top), (width, height) = piece.corner or (0, 0), (n - n % self.token_side for n in piece.size)
+            yield np.asarray(source.crop((left, top, left + width, top + height)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,10 +17,13 @@ from jaxinfer.options import EngineOptions
 _USUAL_SPARE_SLOTS, _USUAL_SPARE_RANK = 4, 16
 
 
-def describe_stored(checkpoint: Checkpoint, options: EngineOptions) -> ModelDescription:
-    """All that the options ask to run, as the files hold it: nothing is quantized yet."""
+def describe_stored(checkpoint: Checkpoint, options: EngineOptions, *, has_requests: bool = True) -> ModelDescription:
+    """All that the options ask to run, as the files hold it: nothing is quantized yet.
+
+    Without requests, which could choose among adapters, the one that is named is always applied.
+    """
     model = describe_model(checkpoint, EngineOptions(), with_mtp=options.wants_mtp)
-    return with_tower(_with_adapters(model, options), options)
+    return with_tower(_with_adapters(model, options, has_requests), options)
 
 
 def open_adapter_for(model: ModelDescription, path: str, download_dir: str | None) -> Adapter:
@@ -33,8 +36,14 @@ def with_tower(model: ModelDescription, options: EngineOptions) -> ModelDescript
     openers, families = model.checkpoint.towers, ARCHITECTURES[model.config.model_type].towers
     if options.mmproj and not families:
         raise UsageError(f"jaxinfer has no vision tower for {model.config.model_type} models. Leave out --mmproj.")
-    if not openers or model.pooling.task != "generate":
+    if model.pooling.task != "generate":
         return model
+    if not openers:
+        # Few models that a GGUF calls Llama have a tower.
+        is_gguf = any(file.name.lower().endswith(".gguf") for file in model.checkpoint.files)
+        may_have_one = is_gguf and families and model.config.model_type != "llama" and not options.language_model_only
+        why = "no mmproj file is beside the GGUF. If the model has one, name it with --mmproj."
+        return replace(model, why_no_tower=why) if may_have_one else model
     if not families:
         return replace(model, why_no_tower="jaxinfer has none for this architecture.")
     if options.language_model_only or options.limit_mm_per_prompt == 0:
@@ -54,7 +63,7 @@ def with_tower(model: ModelDescription, options: EngineOptions) -> ModelDescript
     return replace(model, why_no_tower=str(faults[0]))
 
 
-def _with_adapters(model: ModelDescription, options: EngineOptions) -> ModelDescription:
+def _with_adapters(model: ModelDescription, options: EngineOptions, has_requests: bool) -> ModelDescription:
     checkpoint, own_folder = model.checkpoint, model.checkpoint.adapter_folder
     if not (own_folder or options.wants_lora):
         return model
@@ -63,17 +72,20 @@ def _with_adapters(model: ModelDescription, options: EngineOptions) -> ModelDesc
             f"{checkpoint.name} is {model.pooling.noun}, whose requests cannot choose an adapter. "
             "Name the adapter's folder as the model instead."
         )
-    held = {
-        slot: open_adapter_for(model, path, options.download_dir)
-        for slot, (_, path) in enumerate(options.lora_modules, 1)
-    }
+    if options.wants_lora and not has_requests and (own_folder or len(options.lora_modules) != 1):
+        raise UsageError(
+            "This command applies one adapter to everything. Name just one, with --lora-modules or as the model. "
+            "`serve` and Python's LLM choose among several."
+        )
+    named = dict(enumerate(options.lora_modules, int(has_requests)))
+    held = {slot: open_adapter_for(model, path, options.download_dir) for slot, (_, path) in named.items()}
     if own_folder:
         held[0] = read_adapter(own_folder, ARCHITECTURES[model.config.model_type].safetensors, checkpoint.config)
     slots = AdapterSlots(
         adaptable_shapes(model.decoder),
         "float32" if options.dtype == "float32" else "float16",
         held,
-        {name: slot for slot, (name, _) in enumerate(options.lora_modules, 1)},
+        {name: slot for slot, (name, _) in named.items()},
     )
     if options.wants_lora and not options.lora_modules:
         if own_folder:

@@ -28,8 +28,13 @@ def plan(model: str | os.PathLike[str], **options: Any) -> Plan:
     return plan_with(model, EngineOptions.parse(**options))
 
 
-def plan_with(model: Model, options: EngineOptions, job: Job | None = None, *, to_load: bool = False) -> Plan:
-    """A plan `to_load` keeps to what this machine has, whatever the options allow."""
+def plan_with(
+    model: Model, options: EngineOptions, job: Job | None = None, *, to_load: bool = False, is_command: bool = False
+) -> Plan:
+    """A plan `to_load` keeps to what this machine has, whatever the options allow.
+
+    One with a job, or that `is_command` with a job of unknown size, takes no requests from others.
+    """
     if to_load:
         refuse_another_machine(options)
     hardware = detect_hardware(options)
@@ -37,7 +42,7 @@ def plan_with(model: Model, options: EngineOptions, job: Job | None = None, *, t
         logger.info("Keeping to the %s of RAM that is available.", format_bytes(hardware.host.available_bytes))
         options = replace(options, host_memory=None)
     checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(os.fspath(model), options)
-    stored = describe_stored(checkpoint, options)
+    stored = describe_stored(checkpoint, options, has_requests=job is None and not is_command)
     planned = make_plan(Problem(stored, hardware, options, job, describe_draft(options)))
     # A timing's buffer is no part of a plan's memory, so a command that loads uses only the timings that were kept.
     return with_timings([planned], may_time=not to_load)[0]

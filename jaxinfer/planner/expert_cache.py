@@ -45,19 +45,16 @@ def with_asked_cache(unplaced: Layout, groups: Collection[int]) -> Layout:
     return replace(unplaced, device_experts=slots, ram_experts=1)
 
 
-def refuse_unusable_size(layout: Layout, unasked: Callable[[], Layout]) -> None:
-    """`unasked` plans without the flag, which shows how much room there is."""
+def refuse_unusable_size(layout: Layout, fits: Callable[[int], bool]) -> None:
+    """`fits` plans with another size."""
     size = layout.problem.options.expert_cache or 0
     experts, chosen = _counts(layout)
     slot_bytes = max(_slot_bytes(layout, [at.group for at in layout.placements]))
     if chosen * slot_bytes <= size < experts * slot_bytes:
         return
     fault = "cannot hold the experts that one token uses" if size < chosen * slot_bytes else "would hold every expert"
-    least_bytes = chosen * slot_bytes
-    planned = unasked()
-    is_resident = planned.usage.fits and not planned.slow_bytes
-    most_bytes = (experts - 1) * slot_bytes if is_resident else cache_bytes(planned)
-    sizes = f"a size from {as_size(least_bytes)} to {as_size(most_bytes)}, or " * (most_bytes >= least_bytes)
+    most = _most(experts - 1, lambda slots: fits(max(slots, chosen) * slot_bytes))
+    sizes = f"a size from {as_size(chosen * slot_bytes)} to {as_size(most * slot_bytes)}, or " * (most >= chosen)
     raise UsageError(f"--expert-cache {as_size(size)} {fault}. Leave it out, or give {sizes}0 for whole layers.")
 
 

@@ -18,7 +18,15 @@ from jaxinfer.models.checkpoints import open_checkpoint
 from jaxinfer.models.description import ModelDescription
 from jaxinfer.options import EngineOptions
 from jaxinfer.planner.api import describe_draft, refuse_another_machine
-from jaxinfer.planner.fleet_plan import FRONT_BYTES, FRONT_REQUEST_BYTES, FleetPlan, PlannedModel, Replica, Wanted
+from jaxinfer.planner.fleet_plan import (
+    FRONT_BYTES,
+    FRONT_REQUEST_BYTES,
+    FRONT_REQUEST_BYTES_WITH_IMAGES,
+    FleetPlan,
+    PlannedModel,
+    Replica,
+    Wanted,
+)
 from jaxinfer.planner.layout import Layout
 from jaxinfer.planner.plan import make_plan
 from jaxinfer.planner.pooling import FOR_A_CACHE
@@ -81,10 +89,12 @@ def plan_fleet(wanted: Sequence[Wanted], budgets: EngineOptions, *, to_load: boo
     if to_load:
         refuse_another_machine(budgets)
     models = list(map(_open, wanted))
-    request_bytes = budgets.request_memory or FRONT_REQUEST_BYTES
+    sees = any(model.stored.tower for model in models)
+    request_bytes = budgets.request_memory or (FRONT_REQUEST_BYTES_WITH_IMAGES if sees else FRONT_REQUEST_BYTES)
     machine = _machine(models, budgets, FRONT_BYTES + request_bytes, to_load)
     needs = _needs(machine, models)
     totals = np.array([sum(need.nbytes for need in needs[model]) for model in models])
+    totals = np.minimum(totals, machine.room_bytes.clip(1))  # Even one that does not fit is a set by itself.
     # A model with no cache has no use for more of a card.
     grows = np.array([[True] + [bool(model.stored.states)] * (totals.shape[1] - 1) for model in models])
     together, factors = _combinations(totals, totals * grows, machine.room_bytes)

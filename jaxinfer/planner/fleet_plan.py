@@ -14,6 +14,7 @@ MOST_MODELS = 16
 FRONT_BYTES = 96 * MIB
 """The process behind the port, beside its pool for requests."""
 FRONT_REQUEST_BYTES = 64 * MIB
+FRONT_REQUEST_BYTES_WITH_IMAGES = 256 * MIB
 
 
 @dataclass(frozen=True)

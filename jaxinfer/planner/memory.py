@@ -227,8 +227,9 @@ def _tower(layout: "Layout") -> Iterator[Allocation]:
     copies, step_bytes = shards if place == "host" else 1, vector_bytes * layout.token_buckets[-1]
     yield Allocation("tower", place, copies * tower.weight_bytes(shards))
     yield Allocation("workspace", place, copies * tower_workspace_bytes(layout, tower))
-    yield Allocation("staging", "host", vector_bytes * held_image_tokens(layout) + step_bytes)
-    yield Allocation("staging", layout.home(0), step_bytes * (shards if layout.home(0) == "host" else 1))
+    # On a device, a step's vectors take the workspace that its first block will need.
+    step_copies = 1 + shards * (layout.home(0) == "host")
+    yield Allocation("staging", "host", vector_bytes * held_image_tokens(layout) + step_copies * step_bytes)
 
 
 def _states(layout: "Layout") -> Iterator[Allocation]:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from jaxinfer.errors import UsageError
 from jaxinfer.formats.transforms import apply_load_options
@@ -19,6 +19,9 @@ from jaxinfer.planner.pooling import check_pooling_options
 from jaxinfer.quant.encoding import FloatType
 from jaxinfer.quant.kv import NIBBLE_RUN, CacheType
 from jaxinfer.units import MIB
+
+if TYPE_CHECKING:
+    from jaxinfer.planner.memory import Place
 
 _OLDEST_BFLOAT16_CAPABILITY = (8, 0)
 _SMALLEST_REQUEST_MEMORY_MIB = 8
@@ -43,8 +46,8 @@ class Problem:
     options: EngineOptions
     job: Job | None = None
     draft: ModelDescription | None = None
-    needs_tower: bool = False
-    """Whether every layout has the vision tower, whatever that costs."""
+    tower_place: "Place | None" = None
+    """If it is set, every layout has the vision tower there, whatever that costs."""
     _models: dict[Hashable, ModelDescription] = field(default_factory=dict, repr=False)
     """Shared with the copies of this problem in which other options are tried, since sizing a model is slow."""
 

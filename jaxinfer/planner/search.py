@@ -87,19 +87,27 @@ def solve(problem: Problem) -> Layout:
 def _best_layout(problem: Problem) -> Layout:
     """The language model is planned first, so that a tower which nobody asked for takes nothing from it."""
     options, layout = problem.options, with_tower_if_free(_best_for_text(problem))
-    if layout.tower or not (options.insists_on_images and tower_places(problem) and layout.usage.fits):
+    if layout.tower_place == 0 or not (options.insists_on_images and tower_places(problem) and layout.usage.fits):
         return layout
     if (options.max_num_batched_tokens or math.inf) < (tokens := least_step_tokens(problem)):
         raise UsageError(f"This model reads an image in one step. Raise --max-num-batched-tokens to {tokens}.")
-    return _best_for_text(replace(problem, needs_tower=True))
+    for where in tower_places(problem):
+        insisting = _best_for_text(replace(problem, tower_place=where))
+        # A card makes room out of its context or its expert cache, and not by giving up whole layers.
+        if insisting.usage.fits and (insisting.device_experts or insisting.slow_bytes <= layout.slow_bytes):
+            break
+    return insisting
 
 
 def _best_for_text(problem: Problem) -> Layout:
     layout = with_planned_cache(_best_placement(problem))
     if problem.options.expert_cache:
-        unasked = replace(problem, options=replace(problem.options, expert_cache=None))
-        refuse_unusable_size(layout, lambda: _best_for_text(unasked))
+        refuse_unusable_size(layout, lambda size: _best_placement(_with_expert_cache(problem, size)).usage.fits)
     return layout
+
+
+def _with_expert_cache(problem: Problem, nbytes: int) -> Problem:
+    return replace(problem, options=replace(problem.options, expert_cache=nbytes))
 
 
 def _best_placement(problem: Problem) -> Layout:

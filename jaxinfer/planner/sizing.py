@@ -11,7 +11,7 @@ from jaxinfer.planner.devices import Groups
 from jaxinfer.planner.layout import Layout
 from jaxinfer.planner.pooling import with_pooling_steps
 from jaxinfer.planner.problem import Problem
-from jaxinfer.planner.vision import least_step_tokens, tower_places
+from jaxinfer.planner.vision import least_step_tokens
 from jaxinfer.quant.encoding import PAGE_TOKENS
 from jaxinfer.units import GIB, MIB, format_bytes
 
@@ -60,7 +60,7 @@ def with_each_step(
     else:
         least_tokens = max(_SMALLEST_STEP_TOKENS, options.max_num_seqs or 0, guesses + 1)
         least_tokens = max(least_tokens, context_tokens if problem.model.config.is_encoder else 0)
-        least_tokens = max(least_tokens, least_step_tokens(problem) * problem.needs_tower)
+        least_tokens = max(least_tokens, least_step_tokens(problem) * (problem.tower_place is not None))
         sizes = [max(least_tokens, min(_TOKEN_BUCKETS[platform][-1], power_of_two_above(longest_tokens * sequences)))]
         while sizes[-1] // 2 >= least_tokens:
             sizes.append(sizes[-1] // 2)
@@ -84,7 +84,7 @@ def with_each_step(
             host_compute_tokens=max(each for each in buckets if each <= max(break_even, buckets[0]))
             if break_even
             else 0,
-            tower_place=tower_places(problem)[-1] if problem.needs_tower else None,
+            tower_place=problem.tower_place,
         )
         layout = layout if problem.stored.pooling.task == "generate" else with_pooling_steps(layout)
         budget_bytes = sum(min(device.budget_bytes for device in group) for group in groups)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _HIDDEN_COPIES = 4
 # A gate's and an up projection's results, and their product.
 _WIDE_COPIES = 3
+_INSIST = f"--limit-mm-per-prompt {USUAL_MOST_IMAGES}"
 
 
 def tower_places(problem: Problem) -> "tuple[Place, ...]":
@@ -89,7 +90,7 @@ def why_no_tower(layout: "Layout") -> str | None:
         return "this command takes no images; `serve` and `chat` do."
     if problem.options.nnodes > 1:
         return "it runs on one host only."
-    insist = """--limit-mm-per-prompt '{"image": 8}' makes room for it."""
+    insist = f"{_INSIST} makes room for it."
     if not takes_whole_tiles(layout):
         advice = "Raise --max-num-batched-tokens." if problem.options.max_num_batched_tokens else insist
         return f"a step is smaller than an image, which has {least_step_tokens(problem)} tokens. {advice}"
@@ -105,7 +106,8 @@ def vision_notes(layout: "Layout") -> Iterator[str]:
         return
     size = format_bytes(layout.tensor_parallel_size * tower.weight_bytes(layout.tensor_parallel_size))
     source = f", from {tower.checkpoint.name}" * (tower.checkpoint.name != layout.model.checkpoint.name)
-    where = " It is on the host, where an image takes much longer." * (layout.tower_place == "host")
+    move = f" {_INSIST} makes room on the device." * (not layout.problem.options.insists_on_images)
+    where = f" It is on the host, where an image takes much longer.{move}" * (layout.tower_place == "host")
     yield f"The vision tower ({size}{source}) reads images.{where} --language-model-only leaves it out."
     tokens, own = tower.tower.format.most_tokens, tower.tower.own_most_tokens
     if own and tokens < own and not layout.problem.options.image_max_tokens:

@@ -46,12 +46,16 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def limit_malloc_retention() -> None:
-    """Left alone, glibc raises these limits until each of XLA's threads keeps a step's temporaries for itself."""
+def limit_malloc_retention(workspace_bytes: int = 0) -> None:
+    """Left alone, glibc raises these limits until each of XLA's threads keeps a step's temporaries for itself.
+
+    Small ones are kept all the same: faulting them in anew takes a sixth of a small model's step.
+    """
+    kept_bytes = 16 * MIB
     with suppress(AttributeError, OSError):
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
-        mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
+        mallopt(_M_MMAP_THRESHOLD, max(workspace_bytes, 4 * MIB) if workspace_bytes < kept_bytes else 4 * MIB)
+        mallopt(_M_TRIM_THRESHOLD, kept_bytes)
 
 
 class Pins:

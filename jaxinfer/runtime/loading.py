@@ -65,7 +65,7 @@ def load(
             loaded = loaded if own.layout.is_mtp else {}
             runners.append(_runner(own, ledger, cluster, options, loaded, compile_all=warm_up))
             unless_loaded.callback(runners[-1].close)
-            host_memory.limit_malloc_retention()
+            host_memory.limit_malloc_retention(layout.workspace_bytes)
             if warm_up:
                 runners[-1].warm_up()
         unless_loaded.pop_all()

@@ -14,6 +14,8 @@ LARGE_BODY_BYTES = 64 << 10
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 MAX_PROMPTS = 256
+MAX_TEXTS = 2048
+"""To embed or to score."""
 MAX_TOKEN_RULES = 1 << 20
 """Entries of `logit_bias` and `stop_token_ids`, which count once per prompt and choice."""
 MAX_TOKENIZE_CHARS = 512 << 10

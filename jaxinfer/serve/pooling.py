@@ -13,7 +13,7 @@ from pydantic import AliasChoices, Field, StrictBool, StrictInt
 
 from jaxinfer.engine.pooling_params import PoolingParams
 from jaxinfer.errors import RequestError
-from jaxinfer.serve import costs
+from jaxinfer.serve import costs, limits
 from jaxinfer.serve.body import Shape
 from jaxinfer.serve.exchange import Exchange
 from jaxinfer.serve.wire import Json, JsonParts, json_bytes
@@ -23,10 +23,13 @@ if TYPE_CHECKING:
 
 # A request, its stream, and its entry in the reply.
 _TEXT_BYTES = 8 << 10
-# A text's ids as they are tokenized, framed and scheduled, and their types.
-_TOKEN_BYTES = 72
+# An id as it is tokenized, and then again as it is framed and scheduled, with its type.
+_TOKEN_BYTES = 40
+# A character of the widest kind, and in lower case.
+_CHAR_BYTES = 8
 # A value in float32, and then as text.
 _VALUE_BYTES = 24
+_MOST_SEQUENCES = limits.MAX_OPEN_SEQUENCES // 8
 
 
 class PoolingFields(Shape):
@@ -83,7 +86,7 @@ async def create_embeddings(exchange: Exchange, request: EmbeddingRequest) -> Js
 
 
 async def rerank(exchange: Exchange, request: RerankRequest) -> JsonParts:
-    texts = [each.get("text") if isinstance(each, dict) else each for each in request.documents]
+    texts = [each.get("text") if isinstance(each, dict) else each for each in _as_list(request.documents, "documents")]
     scores = await _scores(exchange, [request.query], texts, request)
     order = sorted(range(len(texts)), key=lambda index: -scores[index])[: request.top_n or None]
 
@@ -112,7 +115,8 @@ async def _scores(exchange: Exchange, queries: list[Any], documents: list[Any], 
 
 
 async def _run(exchange: Exchange, count: int, width: int, prepare: Callable[[Any], "PoolingCall"]) -> "PoolingCall":
-    exchange.admit(count)
+    # Its texts take turns, so the rest of them keep nobody out of the queue.
+    exchange.admit(min(count, _MOST_SEQUENCES))
     exchange.hold_bytes(count * (_TEXT_BYTES + _VALUE_BYTES * width), "its results")
     call = await exchange.in_thread(prepare, _Meter(exchange))
     exchange.usage.prompt_tokens = sum(len(request.prompt_token_ids) for request in call.requests)
@@ -131,10 +135,15 @@ class _Meter:
     def keep(self, tokens: int) -> None:
         self._hold.take(_TOKEN_BYTES * tokens, "its tokens")
 
+    def copy(self, chars: int) -> None:
+        self._hold.take(_CHAR_BYTES * chars, "its prompt before each text")
+
 
 def _as_list(value: Any, name: str) -> list[Any]:
     if value == []:
         raise RequestError(f"{name} is an empty list. Give at least one text.")
+    if isinstance(value, list) and len(value) > limits.MAX_TEXTS:
+        raise RequestError(f"{name} has {len(value)} texts; the limit is {limits.MAX_TEXTS}.")
     return value if isinstance(value, list) else [value]
 
 

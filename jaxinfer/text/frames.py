@@ -25,11 +25,13 @@ _GROUP_CHARS = 16 << 10
 
 
 class Meter(Protocol):
-    """A server's account of a request's memory. Either method may refuse."""
+    """A server's account of a request's memory. Any method may refuse."""
 
     def tokenizing(self, text_bytes: int) -> AbstractContextManager[object]: ...
 
     def keep(self, tokens: int) -> None: ...
+
+    def copy(self, chars: int) -> None: ...
 
 
 class Tokens(NamedTuple):

@@ -26,8 +26,8 @@ def is_image(part: Any) -> bool:
 def source_of(part: Mapping[str, Any]) -> Any:
     """A URL or an object of Python's, from a part in any protocol's shape. None if it has neither."""
     match part:
-        case {"source": {"type": "base64", "data": str(data)}} | {"data": str(data)}:
-            return f"data:;base64,{data}"
+        case {"source": {"type": "base64", "data": str(data)} as holder} | ({"data": str(data)} as holder):
+            return f"data:{holder.get('media_type') or holder.get('mimeType') or ''!s:.80};base64,{data}"
         case {"image_url": {"url": url}} | {"source": {"url": url}} | {"image_url": url} | {"url": url}:
             return url
     return part.get("image_pil", part.get("image"))

@@ -18,7 +18,7 @@ from jaxinfer.images.decoding import SentImage, decode, measure
 from jaxinfer.images.tiles import ImageFormat, Tile
 from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.image_parts import IMAGE_MARKER, is_image, marker_for, source_of
-from jaxinfer.text.messages import SENT_AS
+from jaxinfer.text.messages import IS_REPLAYED, SENT_AS
 from jaxinfer.text.tokenizer import Tokenizer
 
 # A resized image, the one before it, and the rows that Pillow holds between its two passes, at four bytes a pixel.
@@ -53,9 +53,12 @@ class ImageReader:
         """Moves the images out of its messages, which have not been checked yet. Doing it again changes nothing."""
         images = list(conversation.images)
 
-        def marked(part: Any, where: str) -> Any:
+        def marked(part: Any, where: str, is_result: bool) -> Any:
             if not is_image(part):
                 return part
+            # A client replays a tool's result in every later turn, so refusing it would end the conversation.
+            if (is_result or part.get(IS_REPLAYED)) and not SentImage(source_of(part), where).may_be_read(self.domains):
+                return "[image left out: it came in a form that cannot be read]"
             images.append(self._sent(source_of(part), f"{part.get(SENT_AS, where)!s:.80}", len(images)))
             return marker_for(len(images) - 1)
 
@@ -63,7 +66,8 @@ class ImageReader:
             if not (isinstance(message, Mapping) and isinstance(parts := message.get("content"), list | tuple)):
                 return message
             where = f"{message.get(SENT_AS, where)!s:.60}.content"
-            return {**message, "content": [marked(part, f"{where}[{index}]") for index, part in enumerate(parts)]}
+            is_result = message.get("role") == "tool"
+            return {**message, "content": [marked(part, f"{where}[{at}]", is_result) for at, part in enumerate(parts)]}
 
         if not isinstance(conversation.messages, list | tuple):
             return conversation

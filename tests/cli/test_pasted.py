@@ -22,7 +22,8 @@ from tests.cli.test_arguments import read
         ("-hff Q/b-1.gguf --hf-repo=a/b:Q8_0", "-m a/b:b-1.gguf"),
         ("m -a x,y", "m --served-model-name x y"),
         ("-fa m -c 0 -np -1 -n -1 -ngl -1 --mirostat 0 --draft-max 8 -s -1", "m"),
-        ("--enforce-eager -fa on m -ot exps=CPU --no-mmap --jinja --mmproj p.gguf", "m --enforce-eager"),
+        ("--enforce-eager -fa on m -ot exps=CPU --no-mmap --jinja -mm p.gguf", "m --enforce-eager --mmproj p.gguf"),
+        ("m --limit-mm-per-prompt.image 2 --limit-mm-per-prompt.video 0", "m --limit-mm-per-prompt 2"),
         ("m -ngl 0 --device none --no-cache-prompt", "m --device cpu --no-enable-prefix-caching"),
         ("m -ctk q8_0 -ctv q4_0", "m --kv-cache-dtype int8"),
         ("m -ctk f16 -ctv F16 --device CUDA0,CUDA1", "m"),
@@ -96,7 +97,7 @@ def test_every_flag_that_needs_a_change_is_named_at_once():
     with pytest.raises(UsageError) as caught:
         read("serve m --frob -1 --ctx-sise 4 --lora a b -hft SECRET --chat-template chatml -np x --mlock=1 -c")
     heading, *lines = str(caught.value).splitlines()
-    named = ["--frob", "Did you mean --ctx-size", "--lora: adapters", "HF_TOKEN", "-np takes", "--mlock", "-c needs"]
+    named = ["--frob", "Did you mean --ctx-size", "--lora: name", "HF_TOKEN", "-np takes", "--mlock", "-c needs"]
     assert heading == "8 flags need a change:" and "SECRET" not in str(caught.value)
     assert all(name in line for name, line in zip([*named, "--chat-template"], lines, strict=True))
 

@@ -86,6 +86,8 @@ def test_a_config_gives_each_model_its_options_and_the_rest_hold_where_they_can(
         "short": (1, 32, None, "int8"),
         "search": (1, 80, None, "float32"),
     }
+    chat = replicas_of(planned("--config", config, "--host-memory", "8GiB", "-dp", 1, "-q", "int4"))["chat"]
+    assert [own["quantization"] for own in chat] == ["int4"]
 
 
 @pytest.mark.parametrize(
@@ -101,6 +103,7 @@ def test_a_config_gives_each_model_its_options_and_the_rest_hold_where_they_can(
         (["-dp", "2", "--nnodes", "2"], 2, "one host only"),
         (["-dp", "2", "--compare"], 2, "takes one model"),
         (["-dp", "4", "--host-memory", "1GiB"], 3, "does not fit 4 times"),
+        (["-dp", "2", "--host-memory", "100MiB"], 3, "does not fit 2 times"),
         (["--add-model", f"a={BERT}", "--host-memory", "1MiB"], 3, "does not fit, even alone"),
         ([word for index in range(16) for word in ("--add-model", f"{index}=x")], 2, "a server takes 16"),
     ],

@@ -12,7 +12,8 @@ from safetensors.numpy import load_file, save_file
 import jaxinfer
 from jaxinfer import LLM, CheckpointError, LoRARequest, RequestError, SamplingParams, UsageError
 from jaxinfer.options import EngineOptions
-from jaxinfer.planner.api import prepare
+from jaxinfer.planner.api import plan_with, prepare
+from jaxinfer.planner.problem import Job
 from tests.scoring import TOKENS, expected
 from tests.seeded import ARCHITECTURES
 
@@ -185,3 +186,13 @@ def test_ranks_are_planned():
     assert "all (rank 4), attention (rank 8), patterns (rank 5)" in str(jaxinfer.plan(BASE, lora_modules=NAMED))
     with pytest.raises(UsageError, match="has rank 8, and --max-lora-rank is 4"):
         jaxinfer.plan(BASE, lora_modules=NAMED, max_lora_rank=4)
+
+
+def test_a_command_without_requests_applies_its_one_adapter_and_refuses_several():
+    def slots(**options):
+        return plan_with(BASE, EngineOptions.parse(**options), Job()).description.adapters
+
+    assert list(slots(lora_modules={"all": NAMED["all"]}).held) == [0]
+    for options in ({"lora_modules": NAMED}, {"enable_lora": True}):
+        with pytest.raises(UsageError, match="applies one adapter"):
+            slots(**options)

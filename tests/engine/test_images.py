@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from jaxinfer import LLM, RequestError, SamplingParams, load_tokenizer
 from jaxinfer.cli.main import main
@@ -222,3 +223,26 @@ def test_the_terminal_chat_takes_a_file_for_its_next_message(tmp_path, monkeypat
     shown, reply = capsys.readouterr(), pictures.expected("gemma3")["one"]["reply"]
     assert shown.out == load_tokenizer(VISION / "gemma3").decode(reply, skip_special_tokens=True) + "\n"
     assert shown.err.count("error:") == 2
+
+
+@slow
+def test_decodes_make_way_for_an_image_that_fills_a_step():
+    long = SamplingParams(max_tokens=400, ignore_eos=True)
+    with loaded("gemma3", max_num_batched_tokens=25, max_model_len=512) as llm, llm.submit("Hi", long):
+        [output] = llm.chat(conversations()["one"], GREEDY)
+        assert output.outputs[0].token_ids == pictures.expected("gemma3")["one"]["reply"]
+        assert llm.stats().generation_tokens_total < 400
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "kernel"), [("gemma3", "patch_embedding.weight"), ("qwen3_5", "patch_embed.proj.weight")]
+)
+def test_a_kernel_with_its_channels_last_as_in_mlx_is_the_same_kernel(family, kernel, tmp_path):
+    file = shutil.copytree(VISION / family, tmp_path / "model") / "model.safetensors"
+    tensors = load_file(file)
+    save_file(
+        tensors | {name: np.moveaxis(tensors[name], 1, -1).copy() for name in tensors if name.endswith(kernel)}, file
+    )
+    with loaded(family, file.parent) as llm:
+        assert_matches_transformers(llm, family)

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxinfer import load_tokenizer
 from jaxinfer.errors import CheckpointError
+from jaxinfer.models.additions import describe_stored
 from jaxinfer.models.checkpoints import describe_model
 from jaxinfer.options import EngineOptions
 from tests.formats.folders import opened
@@ -31,7 +32,7 @@ def test_a_folder_of_lm_studios_has_a_projector_and_perhaps_several_quantization
     for name in ("mmproj-model-f16.gguf", "downloading_Tiny-Q6_K.gguf.part"):
         (folder / name).write_bytes(b"GGUF")
     assert opened(folder).files[0].name == "Tiny-Q4_K_M.gguf"
-    assert "text alone" in opened(folder).notes[0]
+    assert "mmproj-model-f16.gguf" in describe_stored(opened(folder), EngineOptions()).why_no_tower
     with pytest.raises(CheckpointError, match=f"Name one of the folders in it:\n  {folder}"):
         opened(tmp_path)
 
@@ -73,7 +74,7 @@ def test_a_tied_model_may_hold_only_its_head(tmp_path, model_type):
 
 def test_an_adapter_beside_the_weights_is_said_not_to_be_applied(tmp_path):
     (write_tiny_model(tmp_path) / "adapter_config.json").write_text("{}")
-    assert "--lora-modules is not available yet" in opened(tmp_path).notes[0]
+    assert "is not applied, so this is the base model" in opened(tmp_path).notes[0]
 
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}

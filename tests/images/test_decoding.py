@@ -1,9 +1,10 @@
+import io
 import struct
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from jaxinfer import RequestError
 from jaxinfer.images import limits
@@ -31,6 +32,19 @@ def test_a_rotated_photo_is_turned_upright(kind):
     upright = noise(60, 36)
     turned = pixels(on_its_side(upright, kind, quality=100, lossless=True, subsampling=0))
     assert np.abs(turned - np.asarray(upright)).max() <= (8 if kind == "JPEG" else 0)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_undone_as_pillow_does(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    file = saved(noise(18, 12), exif=exif)
+    assert (pixels(file) == np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(file))))).all()
+
+
+def test_a_tag_of_the_wrong_type_does_no_harm():
+    entries = struct.pack(">HHHIHxxHHI4sI", 2, 0x112, 3, 1, 6, 0x11A, 2, 3, b"72", 0)
+    assert pixels(saved(noise(18, 12), "JPEG", exif=b"Exif\0\0MM\0*\0\0\0\x08" + entries)).shape == (18, 12, 3)
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])

@@ -49,7 +49,7 @@ def test_a_disk_with_no_room_for_every_expert_gets_whole_layers():
     assert plan.fits and plan.usage.disk_bytes and not plan.layout.cached_parts
 
 
-@pytest.mark.parametrize("hardware", [machine("6GiB"), machine("3090"), machine(ram_gib=7)])
+@pytest.mark.parametrize("hardware", [machine("6GiB"), machine("3090"), machine(ram_gib=7), machine("6GiB", ram_gib=8)])
 @pytest.mark.parametrize("size", ["100MiB", "1000GiB"])
 def test_a_size_that_no_layer_can_use_is_refused_with_those_that_work(hardware, size):
     with pytest.raises(UsageError, match="--expert-cache") as refusal:

@@ -51,6 +51,13 @@ def test_a_limit_on_images_makes_room_for_the_tower_at_a_cost_in_context():
     assert insisting.usage.devices[0].tower_bytes == insisting.to_json()["vision"]["weights_bytes"] > 800 * MIB
 
 
+def test_a_card_that_its_context_fills_leaves_the_tower_to_the_host_unless_it_is_asked_for():
+    free, insisting = (
+        planned(seeing(GEMMA), machine("3090"), quantization="int4", limit_mm_per_prompt=limit) for limit in (None, 4)
+    )
+    assert (free.layout.tower_place, insisting.layout.tower_place) == ("host", 0)
+
+
 def test_a_step_must_hold_an_image_that_is_seen_whole():
     options = {"quantization": "int4", "max_num_batched_tokens": 256}
     assert "a step is smaller than an image" in str(planned(seeing(GEMMA), machine("h100"), **options))

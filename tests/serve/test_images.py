@@ -101,6 +101,12 @@ def test_a_bad_image_gets_400_and_costs_no_memory(seeing, parts, cause):
     assert seeing.chat(max_tokens=1)["usage"]["completion_tokens"] == 1
 
 
+@pytest.mark.parametrize("url", ["data:image/svg+xml;base64,AAAA", "https://unlisted.invalid/a.png", None])
+def test_an_image_that_cannot_be_read_in_a_tool_result_is_named_and_not_refused(seeing, url):
+    result = {"role": "tool", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+    assert "[image left out" in seeing.llm.tokenizer.decode(seeing.post("/tokenize", messages=[result])["tokens"])
+
+
 def test_an_address_is_fetched_only_from_a_listed_host(seeing):
     """The server's own page stands in for a site."""
 

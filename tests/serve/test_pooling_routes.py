@@ -61,7 +61,8 @@ def test_rerank_sorts_what_score_lists(server):
     [
         ("/v1/embeddings", {"input": "a " * 63}, "maximum context length is 64"),
         ("/v1/embeddings", {"input": "a " * 10**6}, "has over"),
-        ("/v1/embeddings", {"input": ["a"] * (limits.MAX_OPEN_SEQUENCES + 1)}, "the limit is 2048"),
+        ("/v1/embeddings", {"input": ["a"] * (limits.MAX_TEXTS + 1)}, "the limit is 2048"),
+        ("/v1/embeddings", {"input": ["a"] * 1000, "instruction": "a " * 10**5}, "--request-memory"),
         ("/v1/embeddings", {}, "input: Field required"),
         ("/v1/embeddings", {"input": []}, "empty list"),
         ("/v1/embeddings", {"input": [1, "a"]}, "must be a string"),
@@ -85,3 +86,4 @@ def test_a_bad_request_gets_a_400_and_keeps_nothing(server, path, body, message)
 @pytest.mark.slow
 def test_the_most_texts_that_openai_allows_fit_the_pool(server):
     assert len(server.post("/v1/embeddings", input=["Hi"] * 2048, encoding_format="base64")["data"]) == 2048
+    assert len(server.post("/v1/rerank", query="Hi", documents=["Hi"] * 2048)["results"]) == 2048

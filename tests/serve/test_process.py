@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import httpx
+import psutil
 import pytest
 
 from tests.tiny import write_tiny_model
@@ -59,6 +60,7 @@ def test_sigterm_lets_the_running_request_finish_even_with_no_tokenizer(tmp_path
     with serving(model) as (process, client):
         assert client.get("/plan", headers={"x-api-key": "other"}).status_code == 401
         assert client.get("/plan").json()["fits"]
+        assert not psutil.Process(process.pid).children()
         assert "--tokenizer" in client.post("/v1/completions", json={"prompt": "Hi"}).text
         assert signal_in_mid_stream(process, client, signal.SIGTERM) == "data: [DONE]"
         assert process.wait(60) == 0

@@ -112,6 +112,7 @@ QWEN_TOWER = TowerFamily(
     _build,
     "qwen3vl_merger",
     {
+        r"^vision_tower\.": "visual.",  # As MLX has it.
         r"^visual\.merger\.linear_fc1": "mm.0",
         r"^visual\.merger\.linear_fc2": "mm.2",
         r"^visual\.merger\.norm": "v.post_ln",

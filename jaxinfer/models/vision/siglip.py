@@ -74,7 +74,7 @@ class _Projector(TowerBlock):
 
 def _tower(config: TowerConfig, merge: int, projector: _Projector, form: ImageFormat) -> Tower:
     side = config.vision.count("image_size") // config.patch_side
-    if not merge or side % merge or side * config.patch_side != config.vision.count("image_size"):
+    if not merge or side % merge or not side:
         config.vision.reject("image_size", "a whole number of tokens")
     layers = [Layer(config, scope) for scope in config.layer_scopes]
     return Tower([_Stem(config, side), *layers, projector], form, merge, config.heads)

@@ -201,12 +201,14 @@ class TowerFamily:
 
 def flat_kernel(tensor: StoredTensor, *more: StoredTensor) -> StoredTensor:
     """A convolution `[outputs, channels, ..., rows, columns]` as a matrix. A still image repeats in every frame."""
-    if len(tensor.shape) < 4:
+    if len(tensor.shape) < 4 or CHANNELS not in (tensor.shape[1], tensor.shape[-1]):
         return tensor
-    outputs, channels, *_, rows, columns = tensor.shape
+    channel_axis = 1 if tensor.shape[1] == CHANNELS else len(tensor.shape) - 1  # MLX has them last.
+    outputs, *_, rows, columns = (size for axis, size in enumerate(tensor.shape) if axis != channel_axis)
+    inputs = rows * columns * CHANNELS
 
     def values() -> np.ndarray:
-        frames = [each.read_values().reshape(outputs, channels, -1, rows * columns) for each in (tensor, *more)]
-        return np.concatenate(frames, axis=2).sum(axis=2).swapaxes(1, 2)
+        frames = (np.moveaxis(each.read_values(), channel_axis, -1) for each in (tensor, *more))
+        return np.concatenate([each.reshape(outputs, -1, inputs) for each in frames], axis=1).sum(axis=1)
 
-    return computed_tensor((outputs, rows * columns * channels), tensor.file, values)
+    return computed_tensor((outputs, inputs), tensor.file, values)

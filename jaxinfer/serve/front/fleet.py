@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 
 import aiohttp
@@ -71,4 +72,10 @@ class Fleet:
         planned = self.plan.models[number]
         label = f"{planned.name} #{index}" if len(planned.replicas) > 1 else planned.name
         logger.info("Loading %s.", label)
-        return ModelProcess(label, self._command, self._jobs[number], planned.replicas[index], self.http)
+        replica = planned.replicas[index]
+        # With one seed, every process would draw the same samples. Dummy weights come from it too, and must agree.
+        if (seed := replica.options.seed) is not None and replica.options.load_format != "dummy":
+            replica = replace(
+                replica, options=replace(replica.options, seed=seed ^ self.residency.models[number].loads)
+            )
+        return ModelProcess(label, self._command, self._jobs[number], replica, self.http)

@@ -93,19 +93,18 @@ class Proxy:
         await unless(self._forward(reply, body, destination), reply.hang_up())
 
     def _route(self, body: bytes, hold: Hold) -> _Destination:
-        """Only the body itself is kept, so the rest is charged to a hold of its own."""
-        with hold.kept(), contextlib.ExitStack() as reading:
-            brief = Hold(self._fleet.memory)
-            reading.callback(brief.release)
-            hold.give_back(len(body))
-            brief.take(costs.COPIES_IN_TRANSIT * len(body), "its body")
-            fields = parse_body(bytearray(body), _AnyBody, brief).model_extra or {}
-            model = self._fleet.model_named(fields.get("model"))
-            if len(model.planned.replicas) == 1:
-                return _Destination(model, [], None)
-            brief.take(len(body) * (2 if body.isascii() else _COPIES_TO_HASH), "its prompt")
-            generates = model.planned.replicas[0].plan["task"] == "generate"
-            return _Destination(model, prefix_keys(fields) if generates else [], _stored_id(fields))
+        """Only the body itself is kept, so the rest is given back."""
+        with hold.kept():
+            kept_bytes = hold.nbytes - (costs.COPIES_IN_TRANSIT - 1) * len(body)
+            fields = parse_body(bytearray(body), _AnyBody, hold).model_extra or {}
+            hold.take(len(body), "its body")
+            destination = _Destination(model := self._fleet.model_named(fields.get("model")), [], None)
+            if len(model.planned.replicas) > 1:
+                hold.take(len(body) * (2 if body.isascii() else _COPIES_TO_HASH), "its prompt")
+                generates = model.planned.replicas[0].plan["task"] == "generate"
+                destination = _Destination(model, prefix_keys(fields) if generates else [], _stored_id(fields))
+            hold.give_back(hold.nbytes - kept_bytes)
+            return destination
 
     async def _forward(self, reply: "_Reply", body: bytes, destination: _Destination) -> None:
         fleet, (model, keys, response_id) = self._fleet, destination

@@ -31,6 +31,7 @@ class Model:
     users: int = 0
     last_used: float = 0.0
     is_draining: bool = False
+    was_draining: bool = False
     loads: int = 0
 
     @property
@@ -87,7 +88,7 @@ class Residency:
             return
         now = time.monotonic()
         for model in self.models:
-            model.is_draining = False
+            model.was_draining, model.is_draining = model.is_draining, False
             if self._idle_seconds and not model.users and now - model.last_used >= self._idle_seconds:
                 self._unload(model, "it is idle", unless_awaited=True)
         is_blocked = False
@@ -114,10 +115,12 @@ class Residency:
         loaded = [each for each in self.models if each.processes]
         if self._fit([model, *loaded]):
             return True
-        # The busy ones have the first claim to stay, and then those that were used last.
+        # The busy ones have the first claim to stay, and then those that were used last. One that has begun to drain
+        # goes on, or two busy models would take turns at it for ever.
+        loaded.sort(key=lambda each: (each.is_stopping, not each.users, each.was_draining, -each.last_used))
         staying = [model]
         leaving: list[Model] = []
-        for each in sorted(loaded, key=lambda each: (each.is_stopping, not each.users, -each.last_used)):
+        for each in loaded:
             (staying if self._fit([*staying, each]) and not each.is_stopping else leaving).append(each)
         if waited_seconds >= PATIENCE_SECONDS or not any(each.users for each in leaving):
             for each in leaving:

@@ -101,10 +101,11 @@ def gemma4(text, tower, kind="gemma4", prefix="Gemma4", images="Gemma4ImageProce
 
 
 def smolvlm():
-    images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 48}, max_image_size={"longest_edge": 16})
+    """As in the 2.2B model, a tile is a little more than a whole number of patches."""
+    images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 54}, max_image_size={"longest_edge": 18})
     chat = template("<image>", takes_text=False)
     processor = transformers.Idefics3Processor(images, tokenizer_with({}, SMOL_TOKENS), 4, chat_template=chat)
-    text, tower = TEXT | {"model_type": "llama"}, TOWER | {"image_size": 16}
+    text, tower = TEXT | {"model_type": "llama"}, TOWER | {"image_size": 18}
     return {"model_type": "idefics3", "text_config": text, "vision_config": tower, "image_token_id": 3}, processor
 
 

@@ -59,7 +59,7 @@ def test_gemma_3_with_nested_rope_keys_and_a_vision_tower_is_the_same_model(tmp_
     tower = {"v.patch_embedding.weight": (np.ones((4, 32), np.float32), None)}
     copy = open_path(rewrite(source, tmp_path / "a.gguf", keys, lambda tensors: tensors | tower))
     assert (copy.config, copy.tensors.keys()) == (open_path(source).config, open_path(source).tensors.keys())
-    assert "text alone" in copy.notes[0]
+    assert "inside this GGUF is not read" in copy.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -36,9 +36,9 @@ def child():
     asyncio.run(serve_until_signalled(Server(Service(llm, job.server)), socket.socket(fileno=job.listener)))
 
 
-def plan_of(names, room, replicas=1):
+def plan_of(names, room, replicas=1, **options):
     """Every model has a share of 1."""
-    replica = Replica(EngineOptions(), (), None, _PLAN)
+    replica = Replica(EngineOptions(**options), (), None, _PLAN)
     models = tuple(PlannedModel(name, (replica,) * replicas, (1,)) for name in names)
     return FleetPlan(models, (room,), FRONT_REQUEST_BYTES, (tuple(range(len(names))[:room]),))
 

@@ -7,7 +7,10 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.serve.front.stand_in import live_front
+from jaxinfer.options import EngineOptions, ServerOptions
+from jaxinfer.serve.front import fleet
+from jaxinfer.serve.front.process import Job
+from tests.serve.front.stand_in import live_front, plan_of
 from tests.serve.live import HI, wait_until
 
 
@@ -90,3 +93,21 @@ def test_replicas_keep_their_conversations_and_their_stored_responses():
         os.kill(homes[0], signal.SIGKILL)
         wait_until(lambda: samples(front, "jaxinfer_replicas_loaded") == {"a": 1})
         assert pid_of(front, chats[0]) == homes[1]
+
+
+def test_a_body_that_can_never_fit_is_not_told_to_wait():
+    with live_front(["a"]) as front:
+        body = '{"model": "a", "input": "%s"}' % ("a" * (7 << 19) + "é")
+        response = front.http.post("/v1/embeddings", content=body.encode())
+        assert (response.status_code, "--request-memory" in response.text) == (400, True)
+
+
+def test_each_process_draws_its_own_samples_from_the_seed(monkeypatch):
+    monkeypatch.setattr(fleet, "ModelProcess", lambda label, command, job, replica, http: replica.options.seed)
+    plan = plan_of(["a"], room=1, replicas=2, seed=7)
+    front = fleet.Fleet(plan, [Job("a", EngineOptions(), ServerOptions())], [], ServerOptions(), None)
+    front.http, seeds = None, []
+    for replica in (0, 1, 0):
+        seeds.append(front._start(0, replica))
+        front.residency.models[0].loads += 1
+    assert (seeds[0], len(set(seeds))) == (7, 3)

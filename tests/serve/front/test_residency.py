@@ -110,6 +110,30 @@ def test_a_model_that_is_never_idle_gives_way_to_one_that_has_waited(clock):
     asyncio.run(run())
 
 
+def test_two_busy_models_do_not_take_turns_at_giving_way(clock):
+    async def run():
+        rig, seconds = Rig(clock), random.Random(0)
+
+        async def client(model):
+            while True:
+                async with rig.residency.using(model):
+                    end = clock.now + seconds.uniform(2, 10)
+                    while clock.now < end:
+                        await turns(1)
+
+        clients = [asyncio.create_task(client(model)) for model in rig.residency.models[:2] * 16]
+        await rig.wait(1)
+        waiting = asyncio.create_task(rig.use("c"))
+        for _ in range(int(residency.PATIENCE_SECONDS) + 14):
+            await rig.wait(1)
+        assert waiting.done()
+        await rig.residency.close()
+        for each in clients:
+            each.cancel()
+
+    asyncio.run(run())
+
+
 def test_a_client_that_gives_up_costs_no_model_its_place(clock):
     async def run():
         rig, done = Rig(clock), asyncio.Event()

@@ -42,8 +42,9 @@ NEVER_INLINE void add_strip(const FloatProduct& product, int first_row, int colu
     UNROLL
     for (int v = 0; v < kVectors; ++v) sums[row][v] = load<Floats>(corner + row * sums_stride + v * kLanes);
   }
-  int steps = product.steps;
-  do {
+  const int steps = product.steps;
+  if (steps < 1) __builtin_unreachable();
+  _Pragma("GCC unroll 4") for (int step = 0; step < steps; ++step) {
     if (kSource == kInMemory && ahead_bytes) {
       UNROLL
       for (int at = 0; at < kStripBytes; at += kCacheLineBytes) prefetch(vectors, ahead_bytes + at);
@@ -58,7 +59,7 @@ NEVER_INLINE void add_strip(const FloatProduct& product, int first_row, int colu
       for (int v = 0; v < kVectors; ++v) sums[row][v] = multiply_add(scalar, loaded[v], sums[row][v]);
     }
     scalars += step_stride, vectors += vectors_bytes;
-  } while (--steps);
+  }
   UNROLL
   for (int row = 0; row < kRows; ++row) {
     UNROLL

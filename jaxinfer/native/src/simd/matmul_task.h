@@ -78,16 +78,22 @@ inline void add_float_panel(const Panel& panel, const FloatRun* runs, int rows, 
     return with_float_type(weight.float_type, [&](auto type) {
       constexpr Storage kType = decltype(type)::value;
       const char* stored = panel.codes<char>();
-      if (kType == Storage::kFloat32 || rows <= kMaxRowsWidenedInRegisters) {
+      if (rows <= kMaxRowsWidenedInRegisters) {
         product.vectors = stored;
         product.ahead_bytes = rows > 2 || !streams_best_unaided() ? kAheadBytes : 0;
         return add_product<kType, kInMemory>(product, rows, kTileOutputs);
       }
-      for (int at = 0; at < inputs * kTileOutputs; at += kLanes) {
-        prefetch(stored, at * bytes_of(kType) + kAheadBytes);
-        store(values + at, load_floats<kType>(stored, at));
+      if (kType == Storage::kFloat32) {
+        product.vectors = stored;
+      } else {
+        for (int at = 0; at < inputs * kTileOutputs; at += kLanes) store(values + at, load_floats<kType>(stored, at));
       }
-      add_product(product, rows, kTileOutputs);
+      Prefetcher prefetcher = panel.prefetch_next((rows + kFloatRows - 1) / kFloatRows);
+      for (int row = 0; row < rows; row += kFloatRows) {
+        prefetcher.step();
+        add_product(product, min(kFloatRows, rows - row), kTileOutputs);
+        product.sums += kFloatRows * kTileOutputs, product.scalars += kFloatRows * kFloatPanelInputs;
+      }
     });
   }
   const CodeForm form = code_form(panel);
