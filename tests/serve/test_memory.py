@@ -174,7 +174,7 @@ def test_head_that_never_arrives_times_out(tight, monkeypatch):
 
 def test_request_of_full_context_fits_the_least_pool_that_is_planned():
     context = 32768
-    with server_with(estimates.least_request_bytes(SimpleNamespace(max_model_len=context))) as server:
+    with server_with(estimates.least_request_bytes(SimpleNamespace(tower=None, max_model_len=context))) as server:
         server.llm.max_model_len = context
         messages = [{"role": "user", "content": "a" * (context - 100)}]
         assert server.chat(messages, response_format={"type": "json_object"})["usage"]["prompt_tokens"] > context - 100
@@ -183,7 +183,7 @@ def test_request_of_full_context_fits_the_least_pool_that_is_planned():
 @pytest.mark.parametrize(("prompts", "top"), [(125, 1), (11, 20)])
 def test_a_batch_of_half_a_million_prompt_logprobs_fits_the_pool_that_is_planned(prompts, top):
     with server_with(
-        estimates.ample_request_bytes(SimpleNamespace(max_model_len=8192, max_num_seqs=64, draws=True))
+        estimates.ample_request_bytes(SimpleNamespace(tower=None, max_model_len=8192, max_num_seqs=64, draws=True))
     ) as server:
         reply = server.complete([[97] * 2000] * prompts, echo=True, logprobs=top, max_tokens=1)
         assert [choice["index"] for choice in reply["choices"]] == list(range(prompts))
@@ -193,7 +193,7 @@ def test_a_batch_of_half_a_million_prompt_logprobs_fits_the_pool_that_is_planned
 @pytest.mark.parametrize("context", [8192, 32768])
 def test_a_full_context_with_20_prompt_logprobs_fits_the_pool_that_is_planned(context):
     with server_with(
-        estimates.ample_request_bytes(SimpleNamespace(max_model_len=context, max_num_seqs=1, draws=True))
+        estimates.ample_request_bytes(SimpleNamespace(tower=None, max_model_len=context, max_num_seqs=1, draws=True))
     ) as server:
         server.llm.max_model_len = context
         assert server.complete([97] * context, prompt_logprobs=20, max_tokens=0)["usage"]["prompt_tokens"] == context

@@ -95,11 +95,12 @@ def test_replicas_keep_their_conversations_and_their_stored_responses():
         assert pid_of(front, chats[0]) == homes[1]
 
 
-def test_a_body_that_can_never_fit_is_not_told_to_wait():
+def test_a_large_body_at_an_idle_front_is_never_told_to_wait():
     with live_front(["a"]) as front:
-        body = '{"model": "a", "input": "%s"}' % ("a" * (7 << 19) + "é")
-        response = front.http.post("/v1/embeddings", content=body.encode())
-        assert (response.status_code, "--request-memory" in response.text) == (400, True)
+        for size, status in ((7 << 19, 200), (4 << 20, 400)):
+            body = '{"prompt": "Hi", "unused": "%s"}' % ("a" * size + "é")
+            response = front.http.post("/v1/completions", content=body.encode())
+            assert (response.status_code, "--request-memory" in response.text) == (status, status == 400)
 
 
 def test_each_process_draws_its_own_samples_from_the_seed(monkeypatch):
