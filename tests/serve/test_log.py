@@ -56,6 +56,7 @@ from tests.serve.scripted import ScriptedLLM
 logging.getLogger("jaxinfer").addHandler(logging.StreamHandler())
 logging.getLogger("jaxinfer").setLevel(logging.INFO)
 llm = ScriptedLLM()
+llm.plan.description = types.SimpleNamespace(pooling=types.SimpleNamespace(task="generate"))
 llm.grammars = types.SimpleNamespace(prepare=lambda: None)
 llm.close = lambda: print("closed", file=sys.stderr, flush=True)
 run(lambda: llm, ServerOptions(port=0))
