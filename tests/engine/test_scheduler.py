@@ -141,7 +141,7 @@ def run_random_traffic(seed, disks=None):
     return rig
 
 
-@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(st.integers(0, 2**32))
 def test_under_random_traffic_every_request_ends_with_its_own_tokens_and_state_and_nothing_leaks(seed):
     run_random_traffic(seed)

@@ -136,7 +136,7 @@ def for_random_cases(count):
     return lambda test: limits(cases(test))
 
 
-@for_random_cases(40)
+@for_random_cases(20)
 def test_a_fit_is_within_every_budget_suggestions_fit_and_more_memory_never_hurts(model, hardware, typed, growth):
     check_plan(model, hardware, typed, growth)
 

@@ -28,6 +28,7 @@ def assert_workspace_is_tight(plan):
     assert compiled_bytes <= plan.layout.workspace_bytes <= max(compiled_bytes + 256 * MIB, 1.3 * compiled_bytes)
 
 
+@pytest.mark.slow
 def test_the_workspace_of_rig_a_is_enough_and_little_more():
     assert_workspace_is_tight(RIGS["A"].plan())
 

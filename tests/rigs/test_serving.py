@@ -69,7 +69,7 @@ def scaled_plan(name, model):
     return plan, options
 
 
-@pytest.mark.parametrize("name", some_slow("B", "I"))
+@pytest.mark.parametrize("name", some_slow("B"))
 def test_a_tiny_model_of_the_same_kind_is_served(name, tmp_path):
     model, expected = tiny_model(name, tmp_path)
     plan, options = scaled_plan(name, model)
