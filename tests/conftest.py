@@ -20,6 +20,14 @@ if ON_CARD := "cuda" in os.environ["JAX_PLATFORMS"]:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
+# These run tiny models and matrices, so nearly all of their time is compiling.
+MOSTLY_COMPILING = {"engine", "formats", "models", "ops", "quant", "runtime"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimised", action="store_true", help="compile every test's programs as a user's are")
+
+
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         seeded.write_all()
@@ -36,6 +44,19 @@ def pytest_sessionstart():
         start_cuda()
     except UsageError as error:
         pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
+
+
+@pytest.fixture(autouse=True)
+def compiles_quickly(request):
+    """Without LLVM's optimisations, which take two fifths of the time. `--optimised` puts them back."""
+    import jax
+
+    folder = request.path.relative_to(Path(__file__).parent).parts[0]
+    is_marked = any(map(request.node.get_closest_marker, ("optimised", "slow", "smoke")))
+    is_quick = folder in MOSTLY_COMPILING and not (is_marked or ON_CARD or request.config.getoption("optimised"))
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture

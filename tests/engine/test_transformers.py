@@ -9,6 +9,8 @@ from tests.engine.expected import assert_matches_case, assert_matches_transforme
 from tests.real import real_model
 from tests.scoring import with_least_memory
 
+pytestmark = pytest.mark.optimised
+
 
 @pytest.fixture(scope="module", params=["135M", pytest.param("360M", marks=pytest.mark.slow)])
 def size(request):

@@ -18,7 +18,7 @@ from tests.gpus import absent_gpus, needs_cuda_plugin
 pytestmark = needs_cuda_plugin
 CHECKPOINTS = Path(__file__).parents[2] / "checkpoints"
 CAPABILITIES = [(7, 0), (7, 5), (8, 0), (8, 6), (8, 9), (9, 0)]
-BY_DEFAULT = [((7, 5), 2), ((8, 6), 4), ((9, 0), 1)]
+BY_DEFAULT = [((7, 5), 2), ((8, 6), 4)]
 HIDDEN, INNER = 8192, 28672
 
 

@@ -31,6 +31,7 @@ def test_the_platforms_draw_the_same_token_unless_top_p_rejects_the_first(settin
 
 
 @needs_cuda_plugin
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     ("capability", "rows", "vocab"), [((8, 6), 1, 128_256), pytest.param((9, 0), 64, 262_144, marks=pytest.mark.slow)]
 )

@@ -6,6 +6,8 @@ from jaxinfer import LLM
 from tests.engine.expected import assert_matches_transformers
 from tests.real import real_model
 
+pytestmark = pytest.mark.optimised
+
 
 def slow(**options):
     return pytest.param(options, marks=pytest.mark.slow)
