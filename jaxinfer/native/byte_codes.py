@@ -70,12 +70,16 @@ def _table(codebook: str) -> ByteCodes:
 
 
 def _lattice(codebook: str) -> ByteCodes:
-    """As src/simd/lattice.h reads it."""
+    """As src/simd/lattice.h and lattice_permutes.h read it."""
     points = lattice_points(codebook)
     unit = int(np.gcd.reduce(points, axis=None))
     points = points // unit
     levels, nibbles = np.unique(points, return_inverse=True)
     nibbles = nibbles.reshape(points.shape)
     entries = points if points.shape[1] == 4 else nibbles[:, :4] | nibbles[:, 4:] << 4
-    octets = np.concatenate([np.resize(levels, _LEVELS), entries.reshape(-1)]).astype(np.uint8)
+    inputs = np.arange(points.shape[1])
+    places = 8 * (inputs % 2) + 4 * (inputs % 4 // 2) + 2 * (inputs // 4)
+    short_entries = (nibbles << places).sum(axis=1).astype("<u2").view(np.uint8) 
+    tables = [np.resize(levels, _LEVELS), entries.reshape(-1)] + [short_entries] * LATTICES[codebook].signed
+    octets = np.concatenate(tables).astype(np.uint8)
     return ByteCodes(octets.view(np.uint32), unit * LATTICES[codebook].step, int(np.abs(points).max()))

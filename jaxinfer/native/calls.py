@@ -12,7 +12,7 @@ from jaxinfer.quant.encoding import BLOCK_INPUTS, PAGE_TOKENS, TILE_OUTPUTS, Enc
 from jaxinfer.quant.kv import NIBBLE_RUN, KVPages, Scoring, Sparsity
 from jaxinfer.quant.tensor import QuantizedTensor
 
-RECORD_VERSION = 8
+RECORD_VERSION = 9
 MOST_RANK_BYTES = 16 * 2**20
 """Groups are chosen for as many rows at a time as this holds the scores of."""
 

@@ -6,7 +6,7 @@
 namespace jaxinfer {
 
 // Raise it here and in calls.py with any change to the records: a checkout may find a library built from older sources.
-constexpr int kRecordVersion = 8;
+constexpr int kRecordVersion = 9;
 
 constexpr int kTileOutputs = 64;
 constexpr int kBlockInputs = 32;

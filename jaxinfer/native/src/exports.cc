@@ -1,4 +1,6 @@
 // What the shared library exports: handlers for XLA, and plain functions for ctypes.
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -21,6 +23,17 @@ Buffer buffer_of(const ffi::AnyBuffer& buffer) {
   return {buffer.untyped_data(), static_cast<int64_t>(buffer.size_bytes())};
 }
 
+// XLA maps a large workspace anew for each program, and faulting it in by small pages takes a tenth of a prompt's time.
+// Only pages that lie wholly within the buffer are asked for, so the plan counts them.
+void ask_for_huge_pages([[maybe_unused]] Buffer buffer) {
+#if defined(MADV_HUGEPAGE)
+  constexpr int64_t kHugePageBytes = 2 << 20;
+  const int64_t skipped = -reinterpret_cast<uintptr_t>(buffer.data) % kHugePageBytes;
+  const int64_t pages = (buffer.bytes - skipped) / kHugePageBytes;
+  if (pages > 0) madvise(static_cast<char*>(buffer.data) + skipped, pages * kHugePageBytes, MADV_HUGEPAGE);
+#endif
+}
+
 // Any further result is an operand that the kernel updates in place.
 template <auto kKernel, std::atomic<int64_t>& kNanoseconds>
 ffi::Error handle(ffi::Span<const int32_t> record, ffi::RemainingArgs arguments, ffi::ResultBuffer<ffi::F32> result,
@@ -30,6 +43,8 @@ ffi::Error handle(ffi::Span<const int32_t> record, ffi::RemainingArgs arguments,
   for (size_t index = 0; index < operands.size(); ++index) {
     operands[index] = buffer_of(*arguments.get<ffi::AnyBuffer>(index));
   }
+  ask_for_huge_pages({result->untyped_data(), static_cast<int64_t>(result->size_bytes())});
+  ask_for_huge_pages(buffer_of(*scratch));
   const char* error = kKernel(record.begin(), operands.data(), result->typed_data(), buffer_of(*scratch));
   kNanoseconds += std::chrono::nanoseconds(Clock::now() - start).count();
   return error ? ffi::Error::InvalidArgument(error) : ffi::Error::Success();

@@ -81,6 +81,16 @@ ALWAYS_INLINE void multiply_span(const Codes& codes, const IntegerRun* runs, int
   }
 }
 
+// Asks for one block's share of what the next group of rows will want in the first-level cache.
+template <int kBytes>
+ALWAYS_INLINE void fetch_share(const void* start, int block) {
+  constexpr int kShareBytes = kBytes / kIntegerPanelBlocks;
+  UNROLL
+  for (int at = 0; at < kShareBytes; at += kCacheLineBytes) {
+    __builtin_prefetch(static_cast<const char*>(start) + block * kShareBytes + at);
+  }
+}
+
 // Integer sums fill the registers, and join the float sums in memory at the end of each span.
 template <int kRows, int kSpanInputs, class Codes>
 NEVER_INLINE void add_integer_rows(const Codes codes, IntegerProduct& product, int first_row) {
@@ -95,6 +105,10 @@ NEVER_INLINE void add_integer_rows(const Codes codes, IntegerProduct& product, i
 
   for (int block = 0; block < blocks; ++block) {
     prefetcher.step();
+    if (kRows == kIntegerRows && kBlockSpans == 1) {
+      fetch_share<kRows * sizeof(IntegerRun)>(runs + kRows, block);
+      fetch_share<kRows * kTileOutputs * sizeof(float)>(sums + kRows * kTileOutputs, block);
+    }
     for (int output = 0; output < kTileOutputs; output += kVectors * kLanes) {
       UNROLL
       for (int half = 0; half < kBlockSpans; ++half) {

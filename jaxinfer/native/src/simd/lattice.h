@@ -4,6 +4,9 @@
 #pragma once
 
 #include "codes.h"
+#if defined(__AVX512F__)
+#include "lattice_permutes.h"
+#endif
 
 namespace jaxinfer::JAXINFER_ISA {
 
@@ -68,6 +71,16 @@ NEVER_INLINE void unpack_lattice(const Panel& panel, uint32_t* __restrict quads)
 }
 
 inline void unpack_lattice(const Panel& panel, uint32_t* quads) {
+#if defined(__AVX512F__)
+  const auto is = [&](int inputs, int bits) {
+    return panel.weight.point_inputs == inputs && panel.weight.bits == bits;
+  };
+  if (is(4, 8)) return permute_lattice<1, 8>(panel, kLevelWords, quads);
+  if (is(4, 9)) return permute_lattice<1, 9>(panel, kLevelWords, quads);
+  if (is(8, 8)) return permute_lattice<2, 8>(panel, kLevelWords, quads);
+  if (is(8, 9)) return permute_lattice<2, 9>(panel, kLevelWords, quads);
+  if (is(8, 10)) return permute_lattice<2, 10>(panel, kLevelWords, quads);
+#endif
   if (panel.weight.point_inputs == 4) return unpack_lattice<1, true>(panel, quads);
   panel.weight.has_signs ? unpack_lattice<2, true>(panel, quads) : unpack_lattice<2, false>(panel, quads);
 }
