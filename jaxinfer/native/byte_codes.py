@@ -79,7 +79,7 @@ def _lattice(codebook: str) -> ByteCodes:
     entries = points if points.shape[1] == 4 else nibbles[:, :4] | nibbles[:, 4:] << 4
     inputs = np.arange(points.shape[1])
     places = 8 * (inputs % 2) + 4 * (inputs % 4 // 2) + 2 * (inputs // 4)
-    short_entries = (nibbles << places).sum(axis=1).astype("<u2").view(np.uint8) 
+    short_entries = (nibbles << places).sum(axis=1).astype("<u2").view(np.uint8)
     tables = [np.resize(levels, _LEVELS), entries.reshape(-1)] + [short_entries] * LATTICES[codebook].signed
     octets = np.concatenate(tables).astype(np.uint8)
     return ByteCodes(octets.view(np.uint32), unit * LATTICES[codebook].step, int(np.abs(points).max()))

@@ -4,8 +4,9 @@ import logging
 import os
 import zlib
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate, islice
 
 import jax
@@ -24,6 +25,8 @@ from jaxinfer.runtime.weights.reader import Pieces, WeightReader
 
 NO_EXPERT = -1
 """Stands for all that belongs to no one expert, such as the router."""
+READS_AT_ONCE = 4
+"""An SSD gives scattered experts far sooner when it is asked for several at a time."""
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +38,10 @@ class PackedFile:
     start reads no more than its steps need, and again whenever the file has been written to.
     """
 
-    def __init__(self, folder: PackedFolder, model: ModelDescription, stage: Stage, group: DeviceGroup) -> None:
-        self._folder, self._model, self._stage, self._group = folder, model, stage, group
+    def __init__(
+        self, folder: PackedFolder, model: ModelDescription, stage: Stage, group: DeviceGroup, readers: Executor
+    ) -> None:
+        self._folder, self._model, self._stage, self._group, self._readers = folder, model, stage, group, readers
         self._specs = [array.piece for array in stage.blueprint.arrays]
         sizes = [round_up(spec.nbytes, SECTOR_BYTES) for spec in self._specs for _ in range(group.size)]
         *self._offsets, self.nbytes = accumulate(sizes, initial=0)
@@ -64,10 +69,10 @@ class PackedFile:
 
     def write(self, reader: WeightReader, slot: np.ndarray | None = None) -> None:
         """The file appears only when it is whole, and is then open. Given a `slot`, weights are put together there."""
-        partial = self.path.with_suffix(".partial")
+        unfinished = self.path.with_suffix(".partial")
         checksums: list[int] = []
         try:
-            with partial.open("wb") as file:
+            with unfinished.open("wb") as file:
                 for piece, experts in zip(self._packed_pieces(reader, slot), self._expert_counts, strict=True):
                     data = piece.reshape(-1).view(np.uint8)
                     checksums += map(_checksum, data.reshape(experts or 1, -1))
@@ -77,9 +82,9 @@ class PackedFile:
                 os.fsync(file.fileno())
             self._checksums = np.array(checksums, np.uint32)
             self._folder.checksums_of(self.path).write_bytes(self._checksums.tobytes())
-            partial.replace(self.path)
+            unfinished.replace(self.path)
         finally:
-            partial.unlink(missing_ok=True)
+            unfinished.unlink(missing_ok=True)
         self._open_descriptor()
 
     def close(self) -> None:
@@ -169,13 +174,10 @@ class PackedFile:
             )
 
     def _read_intact(self, slot: np.ndarray, spans: np.ndarray, ranges: Sequence[tuple[int, int]]) -> bool:
+        # Every read ends before this does, even after one has failed.
+        if not all(list((self._readers.map if len(ranges) > 1 else map)(partial(self._read_range, slot), ranges))):
+            return False
         try:
-            for start, stop in ranges:
-                start, stop = start - start % SECTOR_BYTES, round_up(stop, SECTOR_BYTES)
-                while start < stop:
-                    if not (count := os.preadv(self._descriptor, [slot[start:stop].data], start)):
-                        return False
-                    start += count
             stamp = Stamp.of(os.fstat(self._descriptor))
         except OSError:
             return False
@@ -186,6 +188,13 @@ class PackedFile:
                 return False
             self._is_checked[span] = True
         return True
+
+    def _read_range(self, slot: np.ndarray, bounds: tuple[int, int]) -> bool:
+        start, stop = bounds[0] - bounds[0] % SECTOR_BYTES, round_up(bounds[1], SECTOR_BYTES)
+        with suppress(OSError):
+            while start < stop and (count := os.preadv(self._descriptor, [slot[start:stop].data], start)):
+                start += count
+        return start >= stop
 
 
 def open_or_pack(files: Collection[PackedFile], folder: PackedFolder, reader: WeightReader) -> None:

@@ -21,7 +21,7 @@ from jaxinfer.runtime.devices import DeviceGroup, Devices
 from jaxinfer.runtime.ledger import Ledger
 from jaxinfer.runtime.stacks import WeightStack
 from jaxinfer.runtime.stages import Stage
-from jaxinfer.runtime.weights.disk import NO_EXPERT, PackedFile, open_or_pack
+from jaxinfer.runtime.weights.disk import NO_EXPERT, READS_AT_ONCE, PackedFile, open_or_pack
 from jaxinfer.runtime.weights.packed_folder import PackedFolder
 from jaxinfer.runtime.weights.reader import Pieces, WeightReader, read_rows
 from jaxinfer.runtime.weights.tables import TableFeed
@@ -50,6 +50,7 @@ class WeightStore:
         self._slots: deque[np.ndarray] = deque()
         self._pins = host_memory.Pins(devices.groups[0].tracing_device.client) if layout.platform == "cuda" else None
         self._fetcher = ThreadPoolExecutor(1, "jaxinfer-fetch")
+        self._readers = ThreadPoolExecutor(READS_AT_ONCE, "jaxinfer-read")
         self._copies_follow_compute = layout.platform == "cuda"
         self._waiting: deque[Fetch] = deque()
         self._ahead: tuple[Stage, Future[Weights]] | None = None
@@ -65,7 +66,7 @@ class WeightStore:
         folder = PackedFolder(cache_folder(), layout.model.checkpoint)
         on_disk = [stage for stage in stages if stage.tier == "disk" and not stage.reads_checkpoint]
         files = {
-            stage.first_part: PackedFile(folder, layout.model, stage, self._homes[stage])
+            stage.first_part: PackedFile(folder, layout.model, stage, self._homes[stage], self._readers)
             for stage in on_disk
             if layout.packed_with(stage.first_part) == stage.first_part
         }
@@ -120,6 +121,7 @@ class WeightStore:
 
     def close(self) -> None:
         self._fetcher.shutdown(cancel_futures=True)
+        self._readers.shutdown()
         self._ahead = self._last_result = None
         for file in self._files.values():
             file.close()
