@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import jax
@@ -18,6 +20,11 @@ Ref = jax.Ref | Array
 
 # JAX warns whenever it lowers a kernel, which is long after any call of ours has returned. Users cannot act on it.
 warnings.filterwarnings("ignore", message="The Pallas Triton backend is deprecated")
+
+# JAX imports these when it first lowers a kernel. They add to sets of effects, which fails a thread that is tracing.
+for _module in ("mosaic_gpu.core", "mosaic.primitives"):
+    with suppress(ImportError):
+        import_module(f"jax._src.pallas.{_module}")
 
 
 def launch(
