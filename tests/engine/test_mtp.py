@@ -95,7 +95,8 @@ def test_good_guesses_save_steps_and_change_no_token(predictable, always_guessin
     assert stats.generation_tokens_total / decodes > 1.8
 
 
-@pytest.mark.parametrize("config", slow_but([MTP, {"method": "ngram", "prompt_lookup_min": 1}], MTP), ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("config", [MTP, {"method": "ngram", "prompt_lookup_min": 1}], ids=str)
 def test_wrong_guesses_change_no_token_even_through_preemption_and_swap(always_guessing, config):
     options = with_least_memory(DENSE, options_for(speculative_config=config, swap_space=2**-10))
     guessed, stats = replies(DENSE, options)

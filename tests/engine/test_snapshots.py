@@ -50,7 +50,9 @@ def shared_length(one, other):
     )
 
 
-@pytest.mark.parametrize("slots", [(8, 0), (4, 6)], ids=["on the device", "in swap space"])
+@pytest.mark.parametrize(
+    "slots", [(8, 0), pytest.param((4, 6), marks=pytest.mark.slow)], ids=["on the device", "in swap space"]
+)
 def test_two_agents_whose_template_drops_reasoning_take_turns_and_compute_only_what_is_new(monkeypatch, slots):
     rig, seen = hybrid(monkeypatch, slots), []
     agents = [Agent(rig, seen, name) for name in "ab"]

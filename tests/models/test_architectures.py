@@ -140,7 +140,8 @@ def rounded_but_dense(checkpoint, quantization):
     return replace(checkpoint, tensors={**checkpoint.tensors, **rounded})
 
 
-@pytest.mark.parametrize("name", slow_but(CROSSED, "llama"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CROSSED)
 def test_int4_agrees_on_every_back_end(name, monkeypatch):
     def scores(kernels):
         with running(ARCHITECTURES / name, quantization="int4", kernels=kernels) as runner:

@@ -11,7 +11,7 @@ from jaxinfer.cli.main import main
 from jaxinfer.errors import CheckpointError
 from jaxinfer.formats.transforms import quantized
 from tests.formats.gguf import fixtures as gguf_files
-from tests.models.test_architectures import describe, slow_but, with_config
+from tests.models.test_architectures import describe, with_config
 from tests.planner.shapes import kinds_in, machine, planned
 from tests.scoring import ARCHITECTURES, assert_matches_transformers, expected, running, score
 
@@ -26,7 +26,8 @@ FILES = {
 }
 
 
-@pytest.mark.parametrize("name", slow_but(FILES, "q4_k_m"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FILES)
 def test_a_converted_copy_matches_on_two_devices(name, tmp_path):
     model, case = FILES[name]
     assert main(["convert", str(model), str(tmp_path / "out")]) == 0

@@ -92,7 +92,8 @@ def test_preempted_requests_match(name, swap_gib):
         assert_replies_match_one_pass(llm, results)
 
 
-@pytest.mark.parametrize("name", slow_but(PARTED, "qwen3_5_text"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PARTED)
 def test_two_pipeline_stages_match(name):
     assert_matches_transformers(ARCHITECTURES / name, expected(name), step_tokens=19, pipeline_parallel_size=2)
 

@@ -59,7 +59,7 @@ def drafting(tmp_path, monkeypatch):
     return {"speculative_config": {"model": str(write_tiny_model(tmp_path / "draft", num_hidden_layers=1))}}
 
 
-QUICK = {(1, 1, True, False), (2, 1, False, False), (1, 2, True, True)}
+QUICK = {(1, 1, True, False), (2, 1, False, False)}
 CASES = [(tp, pp, tied, draft) for tp in (1, 2) for pp in (1, 2) for tied in (False, True) for draft in (False, True)]
 
 

@@ -23,7 +23,7 @@ def load(**options):
         slow(tensor_parallel_size=2),
         slow(tensor_parallel_size=4),
         slow(pipeline_parallel_size=3),
-        {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
+        slow(tensor_parallel_size=2, pipeline_parallel_size=2),
     ],
     ids=str,
 )
@@ -34,7 +34,7 @@ def test_sharded_model_matches_transformers(options):
 
 
 @pytest.mark.parametrize(
-    "options", [{"device_memory": "150MiB"}, slow(device_memory="260MiB,120MiB"), slow(cpu_offload_gb=10)], ids=str
+    "options", [slow(device_memory="150MiB"), slow(device_memory="260MiB,120MiB"), slow(cpu_offload_gb=10)], ids=str
 )
 def test_offloaded_model_matches_transformers_within_each_budget(options):
     """A virtual device that goes over its budget raises."""
