@@ -29,11 +29,11 @@ def model(tmp_path_factory):
 class Hosts:
     def __init__(self, folder):
         self.folder, self.processes = folder, []
-        self.master_port, self.port = free_port(), free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
 
     def start(self, model, *flags):
-        rank = len(self.processes)
+        if (rank := len(self.processes)) == 0:
+            self.master_port, self.port = free_port(), free_port()
+            self.url = f"http://127.0.0.1:{self.port}"
         options = OPTIONS | {"nnodes": 2, "node_rank": rank, "master_port": self.master_port, "port": self.port}
         command = [sys.executable, "-m", "jaxinfer.serve", "--model", str(model), "-tp", "2"]
         command += [f"--{name}={value}" for name, value in options.items()]
@@ -51,6 +51,11 @@ class Hosts:
             time.sleep(0.2)
         pytest.fail(self.log(0) + self.log(1))
 
+    def kill(self):
+        while self.processes:
+            (process := self.processes.pop()).kill()
+            process.wait()
+
     def log(self, rank):
         return (self.folder / f"{rank}.log").read_text()
 
@@ -59,9 +64,7 @@ class Hosts:
 def hosts(tmp_path):
     hosts = Hosts(tmp_path)
     yield hosts
-    for process in hosts.processes:
-        process.kill()
-        process.wait()
+    hosts.kill()
 
 
 @pytest.mark.smoke
@@ -78,6 +81,19 @@ def test_two_hosts_serve_the_same_tokens_as_one_and_rank_0_reports_a_loss(hosts,
     hosts.processes[1].kill()
     assert hosts.processes[0].wait(60) == 1
     assert "Lost the host of rank 1" in hosts.log(0)
+
+
+@pytest.mark.slow
+@pytest.mark.smoke
+def test_hosts_start_again_though_only_rank_0_has_kept_its_programs(hosts, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXINFER_CACHE_DIR", str(tmp_path / "cache"))
+    request, texts = {"prompt": "Hello there", "temperature": 0, "max_tokens": 4}, []
+    for _ in range(2):
+        hosts.serve(model)
+        reply = httpx.post(f"{hosts.url}/v1/completions", json=request, timeout=120, trust_env=False)
+        texts.append(reply.json()["choices"][0]["text"])
+        hosts.kill()
+    assert texts[0] == texts[1]
 
 
 @pytest.mark.slow
