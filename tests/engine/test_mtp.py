@@ -14,8 +14,9 @@ from jaxinfer.cli.main import main
 from jaxinfer.planner.api import plan_with
 from jaxinfer.runtime.loading import load
 from jaxinfer.runtime.step import Chunk, Readout, Step
+from tests.marks import slow_but
 from tests.models.plain import loaded
-from tests.models.test_architectures import NAMES, slow_but
+from tests.models.test_architectures import NAMES
 from tests.scoring import ARCHITECTURES, expected, options_for, submit, with_least_memory
 
 DENSE = ARCHITECTURES / "qwen3_5_text"

@@ -7,7 +7,7 @@ from jaxinfer.formats.reordering import reorder_inputs, take_inputs, take_output
 from jaxinfer.quant.slicing import slice_outputs
 from tests.formats.folders import UP, fixture, matrix, opened
 from tests.formats.schemes.test_fixtures import ALL, ONE_OF_EACH
-from tests.models.test_architectures import slow_but
+from tests.marks import slow_but
 from tests.random_tensors import random_tensor
 
 ENCODINGS = {kind.name: kind.encoding for kind in TENSOR_TYPES.values()}

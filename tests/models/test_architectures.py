@@ -20,6 +20,7 @@ from jaxinfer.quant.decode import dequantize
 from jaxinfer.quant.encoding import Encoding
 from jaxinfer.quant.pack import pack_dense
 from jaxinfer.runtime.stages import cut_into_stages
+from tests.marks import slow_but
 from tests.scoring import ARCHITECTURES, TOKENS, assert_matches_transformers, expected, running, score
 
 ALIKE = {
@@ -41,10 +42,6 @@ QUICK = (
     *("gemma4", "gpt_oss", "glm4_moe_lite", "qwen4_exp", "inkling2_loop_text"),
 )
 """Between them they have every shared layer. The list grows with those, and not with the families."""
-
-
-def slow_but(values, *quick):
-    return [value if value in quick else pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def with_config(folder, name, **changes):

@@ -7,7 +7,8 @@ import pytest
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.planner.api import prepare
-from tests.models.test_architectures import CROSSED, describe, slow_but
+from tests.marks import slow_but
+from tests.models.test_architectures import CROSSED, describe
 from tests.scoring import ARCHITECTURES, assert_matches_transformers, expected, options_for, with_least_memory
 
 RECURRENT = [name for name in CROSSED if any(pool.per_sequence for pool in describe(ARCHITECTURES / name).pools)]

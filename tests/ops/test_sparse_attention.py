@@ -12,7 +12,7 @@ from jaxinfer.ops.sparse_attention import attend_sparsely
 from jaxinfer.ops.trials import attention_trial, choosing_trial, find_fault
 from jaxinfer.pallas import choosing
 from jaxinfer.quant.kv import Sparsity
-from tests.models.test_architectures import slow_but
+from tests.marks import slow_but
 from tests.ops.attention_cases import CACHE_TYPES
 from tests.ops.sparse_cases import HEAD_DIM, choosing_case, sparse_case
 

@@ -102,7 +102,3 @@ def full_size(model, with_mtp=False):
         assert total_bytes == pytest.approx(published_bytes, rel=0.02)
         checkpoint = open_checkpoint(first_part, EngineOptions(quantization="gguf"))
         return describe_model(checkpoint, EngineOptions(), with_mtp=with_mtp)
-
-
-def some_slow(*quick):
-    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in RIGS]

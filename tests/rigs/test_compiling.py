@@ -10,9 +10,10 @@ from jaxinfer.runtime.devices import Devices
 from jaxinfer.runtime.programs import Programs, workspace_bytes
 from jaxinfer.units import MIB
 from tests.gpus import absent_gpus, needs_cuda_plugin
+from tests.marks import slow_but
 from tests.pallas.test_real_step import results_of
 from tests.planner.shapes import machine, planned
-from tests.rigs.rigs import RIGS, some_slow
+from tests.rigs.rigs import RIGS
 
 pytestmark = needs_cuda_plugin
 
@@ -70,7 +71,7 @@ def test_a_decode_with_an_expert_cache_compiles_for_its_card():
     assert_decodes_with_cached_experts(RIGS["M"].plan())
 
 
-@pytest.mark.parametrize("name", some_slow())
+@pytest.mark.parametrize("name", slow_but(RIGS))
 def test_what_xla_reports_fits_the_plan(name):
     plan = RIGS[name].plan()
     assert 0 < compiled_workspace_bytes(plan) <= plan.layout.workspace_bytes

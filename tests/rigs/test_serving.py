@@ -11,8 +11,9 @@ from jaxinfer.planner.api import plan_with
 from jaxinfer.units import GIB
 from tests import scoring
 from tests.formats.gguf.fixtures import ARCHITECTURES, quantized_fixture
+from tests.marks import slow_but
 from tests.planner.shapes import kinds_in
-from tests.rigs.rigs import RIGS, some_slow
+from tests.rigs.rigs import RIGS
 from tests.serve.live import LiveServer
 from tests.tiny import write_tiny_model
 
@@ -69,7 +70,7 @@ def scaled_plan(name, model):
     return plan, options
 
 
-@pytest.mark.parametrize("name", some_slow("B"))
+@pytest.mark.parametrize("name", slow_but(RIGS, "B"))
 def test_a_tiny_model_of_the_same_kind_is_served(name, tmp_path):
     model, expected = tiny_model(name, tmp_path)
     plan, options = scaled_plan(name, model)

@@ -14,7 +14,8 @@ from jaxinfer.runtime.stages import cut_into_stages
 from jaxinfer.runtime.state import StateStore
 from jaxinfer.runtime.weights.reader import reading_weights
 from jaxinfer.runtime.weights.store import WeightStore
-from tests.models.test_architectures import slow_but, with_config
+from tests.marks import slow_but
+from tests.models.test_architectures import with_config
 from tests.runtime.test_allocations import AT_REST, live_bytes, planned_bytes  # noqa: F401
 from tests.scoring import ARCHITECTURES, TOKENS, assert_matches_transformers, expected, options_for
 

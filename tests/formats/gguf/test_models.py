@@ -10,7 +10,7 @@ from jaxinfer.formats.converted import write_converted
 from jaxinfer.models.checkpoints import describe_model, gguf_dialects
 from jaxinfer.options import EngineOptions
 from tests.formats.gguf.fixtures import ARCHITECTURES, engine_of, logprobs_of, open_path, quantized_fixture
-from tests.models.test_architectures import slow_but
+from tests.marks import slow_but
 
 QUANTIZED = [
     "gguf-llama-q4_0",
