@@ -28,6 +28,7 @@ from jaxinfer.bench.peak_memory import peak_resident_bytes
 from jaxinfer.units import MIB
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct -q int8 --max-model-len 512 --max-num-seqs 2"
 COMBINATIONS = {
     "135M": f"{SMALL} --max-model-len 1024 --max-num-seqs 2",
     "135M, 4k context": f"{SMALL} -q int8 --max-model-len 4096 --max-num-seqs 1",
@@ -41,6 +42,8 @@ COMBINATIONS = {
     "360M nf4, all on host": f"{MEDIUM} -q nf4 --cpu-offload-gb 10 --max-model-len 512 --max-num-seqs 2",
     "1.7B int4, -tp 2": f"{LARGE} -q int4 -tp 2 --max-model-len 512 --max-num-seqs 2",
     "1.7B, from disk": f"{LARGE} --host-memory 1500MiB --max-model-len 256 --max-num-seqs 2",
+    "Experts, cached on device": f"{MIXTURE} --device-memory 800MiB",
+    "Experts, cached in RAM": f"{MIXTURE} --expert-cache 500MiB",
 }
 
 
