@@ -17,6 +17,7 @@ from jaxinfer.options import EngineOptions
 from jaxinfer.planner.api import prepare
 from jaxinfer.runtime.tower import TowerRunner
 from tests import pictures
+from tests.marks import slow_but
 from tests.pictures import VISION, conversations, noise, part, text
 from tests.real import real_repository
 
@@ -59,7 +60,7 @@ def assert_matches_transformers(llm, family, params=SCORED):
         )
 
 
-@pytest.mark.parametrize("family", [each if each == "gemma3" else pytest.param(each, marks=slow) for each in FAMILIES])
+@pytest.mark.parametrize("family", slow_but(FAMILIES, "gemma3"))
 def test_one_and_two_images_match_transformers_across_chunks_and_from_the_prefix_cache(family):
     with loaded(family) as llm:
         assert_matches_transformers(llm, family)

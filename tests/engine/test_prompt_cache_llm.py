@@ -12,6 +12,7 @@ import pytest
 import jaxinfer
 from jaxinfer import SamplingParams, UsageError
 from jaxinfer.engine.speculation.mtp import MtpDrafter
+from tests.marks import slow_but
 from tests.scoring import ARCHITECTURES
 from tests.tiny import write_tiny_model
 
@@ -58,7 +59,7 @@ def assert_same(result, other):
     np.testing.assert_allclose(scores(result), scores(other), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("case", [pytest.param(name, marks=[pytest.mark.slow] * (name != "plain")) for name in CASES])
+@pytest.mark.parametrize("case", slow_but(CASES, "plain"))
 def test_after_a_restart_a_prompt_comes_from_disk_with_the_same_tokens(run, case):
     name, options = CASES[case]
     first, second = (run(ARCHITECTURES / name, **options) for _ in range(2))

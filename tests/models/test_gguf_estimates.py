@@ -14,6 +14,7 @@ from jaxinfer.models.checkpoints import describe_model, open_checkpoint
 from jaxinfer.models.gguf_estimates import as_ggufs
 from jaxinfer.options import GGUF_TYPES, EngineOptions
 from tests.formats.folders import fixture
+from tests.marks import slow_but
 
 ROOT = Path(__file__).parents[2]
 SIZES = json.loads((ROOT / "tests/data/gguf_sizes/sizes.json").read_text())
@@ -25,9 +26,7 @@ def described(model, **options):
     return describe_model(open_checkpoint(model, EngineOptions.parse(**options)), EngineOptions())
 
 
-@pytest.mark.parametrize(
-    "folder", [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in SIZES]
-)
+@pytest.mark.parametrize("folder", slow_but(SIZES, *QUICK))
 def test_every_type_has_the_size_that_the_quantizer_gives(folder):
     model, expected = described(ROOT / folder), SIZES[folder]["tensor_bytes"]
     assert expected.keys() == GGUF_TYPES.keys()

@@ -9,6 +9,7 @@ from jaxinfer.ops import reference
 from jaxinfer.ops.backends import make_kernels
 from jaxinfer.pallas import triton
 from jaxinfer.quant.encoding import BLOCK_INPUTS, TILE_OUTPUTS
+from tests.marks import slow_but
 from tests.ops.attention_cases import CACHE_TYPES, attention_case, horizons_in_runs, random_terms
 from tests.random_tensors import ENCODINGS, random_experts, random_tensor
 
@@ -75,7 +76,7 @@ def test_native_kernels_multiply_every_encoding(kernels, backend, name):
 
 
 @pytest.mark.parametrize("backend", ["pallas"])
-@pytest.mark.parametrize("name", [n if n in ONE_OF_EACH_DECODE else pytest.param(n, marks=slow) for n in ENCODINGS])
+@pytest.mark.parametrize("name", slow_but(ENCODINGS, *ONE_OF_EACH_DECODE))
 def test_pallas_multiplies_every_encoding(kernels, backend, name):
     check_matmul(kernels, backend, [name], activations(3, 340, "bfloat16", padding_rows=1), 340, [70])
 
